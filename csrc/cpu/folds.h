@@ -1,0 +1,141 @@
+// How a column of similarities is reduced. A fold keeps fields() vectors of state per vector of
+// query lanes, and offers:
+//   start, update, merge   build that state, merge taking the state of later rows
+//   value(state, k)        the kth result of each query token
+//   term(value)            what a result adds to the score, before its weight
+//   slopes                 for the dense backward: replaces similarities by their gradients
+#pragma once
+
+#include "document_rows.h"
+#include "vector_math.h"
+
+namespace lateops::LATEOPS_ISA {
+
+struct FoldDefaults {
+  static constexpr bool kHasWinner = false;
+  static constexpr bool kScoresEmptyDocuments = false;  // otherwise they get empty_score
+  static constexpr int kParameters = 0;                 // per k, with gradients
+  LATEOPS_INLINE Vec term(Vec value) const { return value; }
+};
+
+template <bool WithWinner>
+struct Max : FoldDefaults {
+  static constexpr bool kHasWinner = WithWinner;
+  // The max instruction drops NaN, so a plain sum runs beside it to keep it.
+  enum { kBest, kSum, kWinner };
+
+  explicit Max(const Problem&) {}
+  int fields() const { return 3; }
+  void start(Vec* state) const {
+    state[kBest] = splat(-kInfinity), state[kSum] = Vec{}, state[kWinner] = Vec(Ints{} - 1);
+  }
+  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+    Vec best = state[kBest], sum = state[kSum];
+    Ints winner = Ints(state[kWinner]);
+    if (WithWinner) winner = winner < 0 ? column.positions[0] : winner;
+    auto meet = [&](Vec s, int r) {
+      if (WithWinner) winner = s > best ? column.positions[r] : winner;
+      best = max(s, best);
+    };
+    int r = 0;
+    for (; r + 1 < column.rows; r += 2) {
+      const Vec a = column[r], b = column[r + 1];
+      sum += a + b;
+      if (WithWinner) meet(a, r), meet(b, r + 1);
+      else meet(max(b, a), r);
+    }
+    if (r < column.rows) sum += column[r], meet(column[r], r);
+    state[kBest] = best, state[kSum] = sum, state[kWinner] = Vec(winner);
+  }
+  void merge(Vec* state, const Vec* later) const {
+    const Ints beaten = (later[kBest] > state[kBest]) | (winner(state) < 0);
+    state[kWinner] = beaten ? later[kWinner] : state[kWinner];
+    state[kBest] = max(later[kBest], state[kBest]);
+    state[kSum] += later[kSum];
+  }
+  Vec value(const Vec* state, int) const {
+    return state[kSum] != state[kSum] ? state[kSum] : state[kBest];
+  }
+  Ints winner(const Vec* state) const { return Ints(state[kWinner]); }
+};
+
+struct LogSumExp : FoldDefaults {
+  enum { kBest, kSum };  // the sum is of exp((s - best) / temperature)
+  const float temperature, scale;
+
+  explicit LogSumExp(const Problem& p) : temperature(p.temperature), scale(kLog2e / temperature) {}
+  int fields() const { return 2; }
+  void start(Vec* state) const { state[kBest] = splat(-__FLT_MAX__), state[kSum] = Vec{}; }
+  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+    Vec block[2];
+    start(block);
+    for (int r = 0; r < column.rows; ++r) block[kBest] = max(column[r], block[kBest]);
+    for (int r = 0; r < column.rows; ++r) block[kSum] += exp2((column[r] - block[kBest]) * scale);
+    merge(state, block);
+  }
+  LATEOPS_INLINE void merge(Vec* state, const Vec* later) const {
+    const Vec best = max(later[kBest], state[kBest]);
+    state[kSum] = state[kSum] * exp2((state[kBest] - best) * scale) +
+                  later[kSum] * exp2((later[kBest] - best) * scale);
+    state[kBest] = best;
+  }
+  Vec value(const Vec* state, int) const { return state[kBest] + temperature * log(state[kSum]); }
+  LATEOPS_INLINE void slopes(const Column& column, const Vec* upstream, const Vec* values,
+                             Vec*) const {
+    for (int r = 0; r < column.rows; ++r)
+      column[r] = *upstream * exp2((column[r] - *values) * scale);
+  }
+};
+
+struct Counts : FoldDefaults {
+  static constexpr bool kScoresEmptyDocuments = true;
+  static constexpr int kParameters = 2;
+  const float *mu, *sigma;
+  const int kernels;
+  const float shift, floor;
+
+  explicit Counts(const Problem& p)
+      : mu(p.mu), sigma(p.sigma), kernels(p.width), shift(p.shift), floor(p.floor) {}
+  int fields() const { return kernels; }
+  void start(Vec* state) const {
+    for (int k = 0; k < kernels; ++k) state[k] = Vec{};
+  }
+  // A kernel is exp2(steepness * (s - mu)^2).
+  float steepness(int k) const { return max(-0.5f * kLog2e / sigma[k] / sigma[k], -__FLT_MAX__); }
+  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+    for (int k = 0; k < kernels; ++k) {
+      const float centre = mu[k], steep = steepness(k);
+      Vec sum{};
+      for (int r = 0; r < column.rows; ++r) {
+        const Vec distance = column[r] - centre;
+        sum += exp2(distance * distance * steep);
+      }
+      state[k] += sum;
+    }
+  }
+  void merge(Vec* state, const Vec* later) const {
+    for (int k = 0; k < kernels; ++k) state[k] += later[k];
+  }
+  Vec value(const Vec* state, int k) const { return state[k]; }
+  LATEOPS_INLINE Vec term(Vec count) const { return log(max(splat(floor), count + shift)); }
+  LATEOPS_INLINE void slopes(const Column& column, const Vec* upstream, const Vec*,
+                             Vec* parameters) const {
+    Vec sums[kBlockRows];
+    for (int r = 0; r < column.rows; ++r) sums[r] = Vec{};
+    for (int k = 0; k < kernels; ++k) {
+      const float centre = mu[k], steep = steepness(k), inverse = 1 / sigma[k];
+      const float factor = inverse * inverse;
+      Vec by_mu{}, by_sigma{};
+      for (int r = 0; r < column.rows; ++r) {
+        const Vec distance = column[r] - centre;
+        const Vec pull = exp2(distance * distance * steep) * upstream[k] * distance;
+        sums[r] -= pull * factor, by_mu += pull, by_sigma += pull * distance;
+      }
+      parameters[k] += by_mu * factor;
+      parameters[kernels + k] += by_sigma * factor * inverse;
+    }
+    for (int r = 0; r < column.rows; ++r) column[r] = sums[r];
+  }
+};
+
+}  // namespace lateops::LATEOPS_ISA

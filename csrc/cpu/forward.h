@@ -1,0 +1,156 @@
+// The forward pass. A task is some queries against a slice of their slots. Sums are ordered by
+// the shapes alone, so results do not depend on the number of threads.
+#pragma once
+
+#include "folds.h"
+#include "threads.h"
+
+namespace lateops::LATEOPS_ISA {
+
+constexpr int kForwardLaneBytes = 256 << 10;  // stays in L2 beside a block of document rows
+constexpr int kTasksPerThread = 32;
+// With fewer pairs than this, threads share each document, in parts of kPartRows.
+constexpr int kFewPairs = 32, kPartRows = 16 * kBlockRows;
+
+// Folds rows [at, end) of a document into `state`, and says whether any of them was real.
+template <class Fold>
+bool fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, const Item& document,
+               int at, int end, const char* following, Vec* state) {
+  for (int v = 0; v < lanes.vectors(); ++v) fold.start(state + v * fold.fields());
+  bool any_real = false;
+  while (rows.take(document, at, end, following)) {
+    any_real = true;
+    rows.multiply(lanes, [&](int v, const Column& column) {
+      fold.update(state + v * fold.fields(), column);
+    });
+  }
+  return any_real;
+}
+
+template <class Fold>
+class Scorer {
+ public:
+  // `helpers` share each document; pass one thread to leave documents whole.
+  Scorer(const Problem& p, int capacity, int parts, Threads helpers)
+      : p_(p), fold_(p), lanes_(p, capacity), helpers_(helpers), rows_(helpers.count),
+        parts_(parts), state_size_(capacity / kLanes * fold_.fields()), state_(parts * state_size_),
+        part_is_real_(parts), values_(capacity + kLanes), winners_(capacity) {}
+
+  void score(int64_t first_query, int64_t end_query, int64_t first_slot, int64_t end_slot) {
+    for (QueryCursor at{first_query}; at.query < end_query;) {
+      const bool from_start = at.query == first_query && at.position == 0;
+      if (from_start && held_query_ == first_query) at.query = end_query;
+      else lanes_.take(at, end_query);
+      held_query_ = from_start && at.query == end_query ? first_query : -1;
+
+      Item next = p_.d.item(p_.document_id(first_query, first_slot));
+      for (int64_t slot = first_slot; slot < end_slot; ++slot) {
+        const Item document = next;
+        const bool last = slot + 1 == p_.slots;
+        if (!last) next = p_.d.item(p_.document_id(first_query, slot + 1));
+        else if (end_query < p_.q.count) next = p_.d.item(p_.document_id(end_query, 0));
+        write_results(slot, document, fold_document(document, next.rows));
+      }
+    }
+  }
+
+ private:
+  bool fold_document(const Item& document, const char* following) {
+    if (parts_ == 1)
+      return fold_rows(fold_, lanes_, rows_.get(0, p_), document, 0, document.length, following,
+                       state_);
+    const int parts = max(ceil_div(document.length, kPartRows), 1);
+    helpers_.run(parts, [&](int thread, int part) {
+      const int at = part * kPartRows, end = min(at + kPartRows, document.length);
+      part_is_real_[part] = fold_rows(fold_, lanes_, rows_.get(thread, p_), document, at, end,
+                                      p_.d.row(document, end), state_ + part * state_size_);
+    });
+    for (int part = 1; part < parts; ++part) {
+      part_is_real_[0] |= part_is_real_[part];
+      for (int at = 0; at < lanes_.vectors() * fold_.fields(); at += fold_.fields())
+        fold_.merge(state_ + at, state_ + part * state_size_ + at);
+    }
+    return part_is_real_[0];
+  }
+
+  void write_results(int64_t slot, const Item& document, bool any_real) {
+    const bool has_values = any_real || Fold::kScoresEmptyDocuments;
+    for (int k = 0; k < p_.width; ++k) {
+      for (int v = 0; v < lanes_.vectors(); ++v) {
+        const Vec* state = state_ + v * fold_.fields();
+        store(values_ + v * kLanes, has_values ? fold_.value(state, k) : Vec{});
+        if constexpr (Fold::kHasWinner) store(winners_ + v * kLanes, fold_.winner(state));
+      }
+      if (Fold::kHasWinner && p_.d.weight && any_real)
+        for (int lane = 0; lane < lanes_.count; ++lane)
+          values_[lane] *= p_.d.weight_of(document, winners_[lane]);
+      for (int n = 0; n < lanes_.segment_count; ++n) {
+        const Segment segment = lanes_.segments[n];
+        const int64_t pair = segment.query * p_.slots + slot;
+        write_tokens(segment, pair * p_.q.length, k);
+        if (!p_.scores) continue;
+        float& score = p_.scores[pair * p_.width + k];
+        if (!has_values) score = p_.empty_score;
+        else score = (segment.continues ? score : 0) + weighted_sum(segment);
+      }
+    }
+  }
+
+  void write_tokens(Segment segment, int64_t first, int k) {
+    for (int lane = segment.begin; p_.token_values && lane < segment.end; ++lane)
+      p_.token_values[(first + lanes_.positions[lane]) * p_.width + k] = values_[lane];
+    for (int lane = segment.begin; p_.winners && lane < segment.end; ++lane)
+      p_.winners[first + lanes_.positions[lane]] = uint16_t(winners_[lane]);
+  }
+
+  float weighted_sum(Segment segment) const {
+    Vec sum{};
+    int lane = segment.begin;
+    for (; lane + kLanes <= segment.end; lane += kLanes)
+      sum += fold_.term(load(values_ + lane)) * load(lanes_.weights + lane);
+    if (const int rest = segment.end - lane) {
+      const Vec terms = fold_.term(load(values_ + lane)) * load(lanes_.weights + lane);
+      sum += lane_numbers() < rest ? terms : Vec{};
+    }
+    return sum_lanes(sum);
+  }
+
+  const Problem& p_;
+  const Fold fold_;
+  QueryLanes lanes_;
+  int64_t held_query_ = -1;  // the first query of the task that `lanes_` holds whole
+  const Threads helpers_;
+  PerThread<DocumentRows> rows_;
+  const int parts_, state_size_;
+  Buffer<Vec> state_;
+  Buffer<bool> part_is_real_;
+  Buffer<float> values_;
+  Buffer<int> winners_;
+};
+
+template <class Fold>
+void run_forward(const Problem& p, Threads threads) {
+  const int capacity = QueryLanes::capacity_for(p, kForwardLaneBytes, p.listed ? 1 : p.q.count);
+  const int64_t group = p.listed ? 1 : max<int64_t>(capacity / max<int64_t>(p.q.length, 1), 1);
+  const int64_t groups = ceil_div(p.q.count, group);
+
+  const bool shares_documents = groups * p.slots < kFewPairs && p.d.length >= 2 * kPartRows;
+  const int parts = shares_documents ? ceil_div<int>(p.d.length, kPartRows) : 1;
+  const Threads alone{nullptr, 1}, helpers = shares_documents ? threads : alone;
+  if (shares_documents) threads = alone;
+
+  const int64_t wanted = threads.count == 1 ? 1 : threads.count * kTasksPerThread;
+  const int64_t slice = ceil_div(p.slots, ceil_div(wanted, groups));
+  const int64_t slices = ceil_div(p.slots, slice);
+  // With more groups than tasks, a task takes consecutive ones, whose documents it can prefetch.
+  const int64_t run = max<int64_t>(groups / wanted, 1);
+  PerThread<Scorer<Fold>> scorers(threads.count);
+  threads.run(ceil_div(groups, run) * slices, [&](int thread, int64_t task) {
+    const int64_t first = task / slices * run, slot = task % slices * slice;
+    for (int64_t n = first; n < min(first + run, groups); ++n)
+      scorers.get(thread, p, capacity, parts, helpers)
+          .score(n * group, min((n + 1) * group, p.q.count), slot, min(slot + slice, p.slots));
+  });
+}
+
+}  // namespace lateops::LATEOPS_ISA

@@ -1,0 +1,50 @@
+// Compiled once per instruction set, with LATEOPS_ISA naming its namespace. These headers use no
+// standard containers: the linker would merge their copies across instruction sets.
+#include "kernels.h"
+
+#include "dense_backward.h"
+#include "forward.h"
+#include "sparse_backward.h"
+
+namespace lateops::LATEOPS_ISA {
+namespace {
+
+// Below this many multiply-adds, waking a second thread costs more than it saves.
+constexpr double kInlineWork = 1 << 19;
+
+Threads threads_for(const Problem& p, Threads threads) {
+  const double work = double(p.q.count) * p.slots * max<int64_t>(p.q.length, kLanes) * p.d.length;
+  if (work * (p.dim + 8 * p.width) < kInlineWork) threads.count = 1;
+  return threads;
+}
+
+void forward(const Problem& p, Threads threads) {
+  threads = threads_for(p, threads);
+  switch (p.fold) {
+    case Fold::kMax:
+      if (p.winners || p.d.weight) return run_forward<Max<true>>(p, threads);
+      return run_forward<Max<false>>(p, threads);
+    case Fold::kLogSumExp:
+      return run_forward<LogSumExp>(p, threads);
+    case Fold::kCounts:
+      return run_forward<Counts>(p, threads);
+  }
+}
+
+void backward(const Problem& p, const Gradients& g, Threads threads) {
+  threads = threads_for(p, threads);
+  switch (p.fold) {
+    case Fold::kMax:
+      return run_sparse_backward(p, g, threads);
+    case Fold::kLogSumExp:
+      return run_dense_backward<LogSumExp>(p, g, threads);
+    case Fold::kCounts:
+      return run_dense_backward<Counts>(p, g, threads);
+  }
+}
+
+}  // namespace
+
+extern const Kernels kernels{forward, backward};
+
+}  // namespace lateops::LATEOPS_ISA

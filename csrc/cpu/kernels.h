@@ -1,0 +1,14 @@
+// What each instruction set's build of kernels.cpp exports.
+#pragma once
+
+#include "../problem.h"
+#include "threads.h"
+
+namespace lateops {
+
+struct Kernels {
+  void (*forward)(const Problem&, Threads);
+  void (*backward)(const Problem&, const Gradients&, Threads);
+};
+
+}  // namespace lateops

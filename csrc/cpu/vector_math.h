@@ -1,0 +1,44 @@
+// exp2 and log on vectors, to about two units in the last place. Both keep NaN.
+#pragma once
+
+#include "simd.h"
+
+namespace lateops::LATEOPS_ISA {
+
+// For x below 128. Results under 2^-125 become 0, so that no subnormal is ever made.
+LATEOPS_INLINE Vec exp2(Vec x) {
+  constexpr float kLowest = -125.0f;
+#ifdef __AVX512F__
+  const Vec f = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low mantissa bits.
+  const Vec clamped = max(splat(kLowest), x), shifted = clamped + 0x1.8p23f;
+  const Vec f = clamped - (shifted - 0x1.8p23f);
+#endif
+  // Minimax for 2^f on [-0.5, 0.5], held to exactly 1 at 0.
+  Vec power = f * 1.3264727e-3f + 9.6715130e-3f;
+  power = power * f + 5.5507336e-2f;
+  power = power * f + 2.4022242e-1f;
+  power = power * f + 6.9314698e-1f;
+  power = power * f + 1.0f;
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLowest), _CMP_NLT_UQ), power, x - f);
+#else
+  return x < kLowest ? Vec{} : power * Vec((Bits(shifted) + 127) << 23);
+#endif
+}
+
+// For x that is not negative.
+LATEOPS_INLINE Vec log(Vec x) {
+  const Ints tiny = x < 0x1p-126f;
+  const Bits bits = Bits(tiny ? x * 0x1p24f : x);
+  // x = m * 2^e with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+  const Ints e = Ints(bits - 0x3f3504f3) >> 23;
+  const Vec m = Vec(bits - (Bits(e) << 23));
+  const Vec z = (m - 1.0f) / (m + 1.0f), zz = z * z;
+  const Vec series = (((zz * (2.0f / 9) + 2.0f / 7) * zz + 2.0f / 5) * zz + 2.0f / 3) * zz + 2.0f;
+  const Vec result = __builtin_convertvector(e - (tiny & 24), Vec) * (1 / kLog2e) + z * series;
+  return x == 0 ? splat(-kInfinity) : x < kInfinity ? result : x;
+}
+
+}  // namespace lateops::LATEOPS_ISA

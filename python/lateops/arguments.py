@@ -1,0 +1,104 @@
+"""Turns single arguments, as users have them, into tensors, or says what is wrong with them."""
+
+from collections.abc import Sequence
+from numbers import Real
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """Arrays and lists move to `device`. A tensor must be there already: moving it would stall."""
+    if isinstance(value, Tensor):
+        if device is not None and value.device != device:
+            raise ValueError(f"{name} is on {value.device}, expected {device} like the embeddings")
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+        return value
+    if not isinstance(value, (np.ndarray, list, tuple)):
+        raise TypeError(f"{name} must be a tensor, an array or a list, got {type(value).__name__}")
+    try:
+        if isinstance(value, np.ndarray):
+            # torch takes neither negative strides nor read-only memory.
+            shareable = value.flags.writeable and (value.flags.c_contiguous or min(value.strides) > 0)
+            tensor = torch.from_numpy(value if shareable else value.copy())
+        elif len(value) and isinstance(value[0], (Tensor, np.ndarray)):
+            tensor = torch.stack([as_tensor(name, row) for row in value])
+        else:
+            tensor = torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must hold numbers in rows of equal length: {error}") from error
+    return tensor if device is None else tensor.to(device)
+
+
+def as_integers(name: str, value: Any, device: torch.device | None) -> Tensor:
+    tensor = as_tensor(name, value, device)
+    if tensor.dtype is not torch.int64:
+        inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool
+        if inexact and tensor.numel():
+            raise TypeError(f"{name} must hold integers, got {tensor.dtype}")
+        tensor = tensor.long()
+    return tensor.contiguous()
+
+
+def as_reals(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if dtype is torch.float64 and isinstance(value, (list, tuple)) and all(map(np.isscalar, value)):
+        value = np.array(value)  # torch would round the numbers to float32 on the way
+    tensor = as_tensor(name, value, device)
+    if tensor.dtype is not dtype:
+        if tensor.is_complex():
+            raise TypeError(f"{name} must be real, got {tensor.dtype}")
+        tensor = tensor.to(dtype)
+    return tensor.contiguous()
+
+
+def as_mask(name: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+    mask = as_tensor(name, value, device)
+    require_shape(name, mask, shape)
+    return (mask if mask.dtype is torch.bool else mask.bool()).contiguous()
+
+
+def require_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def as_number(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, (Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    return float(value)
+
+
+def as_items(name: str, items: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
+    """A list's `[length, D]` tensors, on one device and of one dtype, and their lengths.
+
+    Lists run to many thousands of items, so each check is one pass at C speed.
+    """
+    tensors = list(items)
+    if set(map(type, tensors)) != {Tensor}:
+        tensors = [as_tensor(f"{name}[{n}]", item) for n, item in enumerate(tensors)]
+    shapes = list(map(attrgetter("shape"), tensors))
+    for shape in set(shapes):
+        if len(shape) != 2 or len(shapes[0]) != 2 or shape[1] != shapes[0][1]:
+            raise ValueError(
+                f"every item of {name} must have shape [length, D] with one D, got "
+                f"{list(shapes[0])} first and {list(shape)} at index {shapes.index(shape)}"
+            )
+    if not all(map(attrgetter("is_cpu"), tensors)):
+        devices = set(map(attrgetter("device"), tensors))
+        if len(devices) > 1:
+            raise ValueError(f"{name} must be on one device, got {sorted(map(str, devices))}")
+    dtypes = set(map(attrgetter("dtype"), tensors))
+    if len(dtypes) > 1:
+        dtype = dtypes.pop()
+        for other in dtypes:
+            dtype = torch.promote_types(dtype, other)
+        tensors = [tensor.to(dtype) for tensor in tensors]
+    return tensors, [shape[0] for shape in shapes]
+
+
+def offsets_of(lengths: list[int]) -> Tensor:
+    return torch.from_numpy(np.array([0, *lengths], dtype=np.int64).cumsum())

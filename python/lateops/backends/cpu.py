@@ -1,0 +1,66 @@
+"""The native CPU backend: csrc/cpu, on torch's thread pool."""
+
+import ctypes
+import importlib
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lateops.backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
+from lateops.backends.native import pack_gradients, pack_problem
+from lateops.problem import MAX, Gradients, Problem, Results
+
+MISSING: str | None = None
+INSTRUCTION_SETS: dict[str, Any] = {}  # those this chip runs, best first
+try:
+    INSTRUCTION_SETS = importlib.import_module("lateops._cpu").instruction_sets
+except ImportError as error:
+    MISSING = f"its CPU module is not built ({error}); install a C++ compiler, then lateops again"
+
+instruction_set = os.environ.get("LATEOPS_CPU") or next(iter(INSTRUCTION_SETS), "")
+if not MISSING:
+    if instruction_set not in INSTRUCTION_SETS:
+        raise ValueError(f"LATEOPS_CPU must be in {list(INSTRUCTION_SETS)}, got {instruction_set!r}")
+    _POOL = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+def declines(problem: Problem) -> str | None:
+    values = problem.q.values
+    return None if values.is_cpu else f"it takes CPU tensors, got {values.device}"
+
+
+def forward(problem: Problem, results: Results) -> None:
+    q, items, addresses = problem.q, problem.d.items, None
+    if items and all(map(Tensor.is_contiguous, items)):
+        # Concatenating a corpus takes longer than scoring it, so the kernels read it where it lies.
+        addresses = torch.from_numpy(np.fromiter(map(Tensor.data_ptr, items), np.int64, len(items)))
+        problem = problem._replace(q=q.concatenated())
+    else:
+        problem = problem.concatenated()
+    if q.mask is not None or q.offsets is not None:  # the kernels only visit real tokens
+        if results.token_values is not None:
+            results.token_values.zero_()
+        if results.winners is not None:
+            results.winners.fill_(-1)
+    packed = pack_problem(problem, results, addresses)
+    INSTRUCTION_SETS[instruction_set].forward(packed, _POOL, torch.get_num_threads())
+
+
+def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
+    q, d = problem.q.values, problem.d.values
+    pairs: tuple[Tensor | None, ...] = (None, None)
+    kernels = upstream.new_empty(2, problem.width) if wanted.mu or wanted.sigma else None
+    if problem.options.fold == MAX:
+        out = allocate_gradients(problem, wanted)
+        if wanted.d or wanted.d_weight:
+            pairs = pairs_by_document(problem)
+    else:
+        q_sums = upstream.new_zeros(q.shape) if wanted.q else None
+        out = Gradients(q=q_sums, d=upstream.new_zeros(d.shape) if wanted.d else None)
+    packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
+    INSTRUCTION_SETS[instruction_set].backward(*packed, _POOL, torch.get_num_threads())
+    out = out._replace(q=out.q.to(q.dtype) if wanted.q else None, d=out.d.to(d.dtype) if wanted.d else None)
+    return with_kernel_gradients(out, kernels, wanted)

@@ -1,0 +1,66 @@
+"""Packs a problem into the structs of csrc/problem.h, for the two compiled modules."""
+
+import math
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lateops.problem import FOLDS, Gradients, Problem, Results, Side
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+_SIDE = "5P7q"
+_PROBLEM = struct.Struct(_SIDE + _SIDE + "3P7q4d3P")
+_GRADIENTS = struct.Struct("8P")
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _side_fields(side: Side, addresses: Tensor | None) -> tuple[int, ...]:
+    values, offsets, mask, weight, length, _ = side
+    shape, strides, size = values.shape, values.stride(), values.element_size()
+    if offsets is not None:
+        count = offsets.shape[0] - 1
+        row = strides[0] if addresses is None else shape[1]
+        layout = (count, length, shape[0], count, 0, 0, row * size)
+    else:
+        count = math.prod(shape[:-2])
+        steps = (strides[0] * size, strides[-3] * size, strides[-2] * size)
+        layout = (count, length, count * length, shape[-3], *steps)
+    pointers = (address(addresses), address(offsets), address(mask), address(weight))
+    return values.data_ptr(), *pointers, *layout
+
+
+def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = None) -> bytes:
+    """`addresses` holds where each document lies, when they are a list of contiguous tensors."""
+    q, d, listed, slots, candidates, mu, sigma, options = problem
+    values = q.values
+    return _PROBLEM.pack(
+        *_side_fields(q, None),
+        *_side_fields(d, addresses),
+        address(candidates),
+        address(mu),
+        address(sigma),
+        values.shape[-1],
+        slots,
+        listed,
+        options.normalize,
+        problem.width,
+        DTYPES[values.dtype],
+        FOLDS.index(options.fold),
+        options.empty_score,
+        options.shift,
+        options.floor,
+        options.temperature,
+        address(results.scores),
+        address(results.token_values),
+        address(results.winners),
+    )
+
+
+def pack_gradients(upstream: Tensor, pairs: Any, out: Gradients, kernels: Tensor | None) -> bytes:
+    return _GRADIENTS.pack(*map(address, (upstream, *pairs, *out[:4], kernels)))

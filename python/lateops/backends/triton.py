@@ -1,0 +1,45 @@
+"""The Triton backend. Triton itself is only imported when a kernel is first needed."""
+
+import os
+import shutil
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from lateops.problem import Gradients, Problem, Results
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+MISSING: str | None = None
+if not find_spec("triton"):
+    MISSING = "Triton is not installed"
+elif not (INTERPRETED or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    MISSING = "Triton needs a C compiler, and neither gcc nor clang was found"
+
+_capability = cache(torch.cuda.get_device_capability)
+
+
+def declines(problem: Problem) -> str | None:
+    values = problem.q.values
+    if INTERPRETED and values.is_cpu:
+        return None
+    if not values.is_cuda:
+        return f"it takes GPU tensors, or CPU ones under TRITON_INTERPRET=1; got {values.device}"
+    capability = torch.cuda.get_device_capability if torch.compiler.is_compiling() else _capability
+    return None if capability(values.device)[0] >= 8 else "it needs compute capability 8.0 or later"
+
+
+def forward(problem: Problem, results: Results) -> None:
+    from lateops.triton_kernels import launch
+
+    with torch.cuda.device(problem.q.values.get_device()):
+        launch.forward(problem.concatenated(), results)
+
+
+def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
+    from lateops.triton_kernels import launch
+
+    with torch.cuda.device(problem.q.values.get_device()):
+        return launch.backward(problem, saved, upstream, wanted)

@@ -1,0 +1,49 @@
+"""Drives CMake for the compiled modules. Everything else is in pyproject.toml."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+def compiled_modules() -> list[str]:
+    compiler = os.environ.get("CXX", "c++")
+    if not shutil.which(compiler.split()[0]):
+        print(
+            f"lateops: no C++ compiler ({compiler}), so the cpu and cuda backends are left out",
+            file=sys.stderr,
+        )
+        return []
+    return ["_cpu"]
+
+
+class BuildWithCMake(build_ext):
+    def build_extensions(self) -> None:
+        import pybind11
+
+        folder = Path("build", f"cmake-{sys.implementation.cache_tag}").resolve()
+        targets = [extension.name.removeprefix("lateops.") for extension in self.extensions]
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        definitions = [f"-D{name}={value}" for name, value in settings.items()]
+        # Afresh, as the cache would name the tools of an earlier, deleted build environment.
+        subprocess.run(["cmake", "--fresh", "-GNinja", "-B", folder, *definitions], check=True)
+        subprocess.run(["cmake", "--build", folder, "--target", *targets], check=True)
+        for extension in self.extensions:
+            destination = Path(self.get_ext_fullpath(extension.name))
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / destination.name, destination)
+
+
+setup(
+    ext_modules=[Extension(f"lateops.{name}", sources=[]) for name in compiled_modules()],
+    cmdclass={"build_ext": BuildWithCMake},
+)
