@@ -16,10 +16,10 @@ LATEOPS_INLINE Vec exp2(Vec x) {
   const Vec f = clamped - (shifted - 0x1.8p23f);
 #endif
   // Minimax for 2^f on [-0.5, 0.5], held to exactly 1 at 0.
-  Vec power = f * 1.3264727e-3f + 9.6715130e-3f;
-  power = power * f + 5.5507336e-2f;
-  power = power * f + 2.4022242e-1f;
-  power = power * f + 6.9314698e-1f;
+  Vec power = f * 1.32647087e-3f + 9.67151113e-3f;
+  power = power * f + 5.55073395e-2f;
+  power = power * f + 2.40222424e-1f;
+  power = power * f + 6.93147004e-1f;
   power = power * f + 1.0f;
 #ifdef __AVX512F__
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(kLowest), _CMP_NLT_UQ), power, x - f);

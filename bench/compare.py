@@ -1,0 +1,118 @@
+"""Runs one workload on every contender: results checked first, then timed side by side."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from contenders import Call, Contender
+from timing import in_turn, peak_bytes, race, seconds
+from torch import Tensor
+from workloads import Data, Workload, make_data
+
+import lateops
+
+GPU_CACHE_BYTES = 200e6  # inputs are copied until they are this large together
+SHARE_OF_CEILING = 0.85  # a target that would need more is capped here
+
+
+def _expected(work: Workload, data: Data) -> Tensor:
+    """The first query's first few results, in float64."""
+    part = (slice(1), slice(16)) if work.grouped else slice(16)
+    extra = dict(data.extra)
+    if work.op == "signed_maxsim":
+        extra |= {"q_sign": extra["q_sign"][:1], "d_sign": extra["d_sign"][part]}
+    mask = None if data.d_mask is None else data.d_mask[part]
+    with torch.no_grad():
+        op = getattr(lateops.reference, work.op)
+        return op(data.q[:1].double(), data.d[part].double(), None, mask, **extra)
+
+
+def _verify(name: str, work: Workload, result: Tensor, expected: Tensor) -> None:
+    """Peers round similarities to their input's dtype, and are allowed to."""
+    rounds = work.dtype != "float32" and not name.startswith("lateops")
+    if rounds and work.op not in ("maxsim", "smooth_maxsim"):
+        return  # rounding changes winners and exact matches, by any amount
+    error = (result[:1, :16].detach() - expected).abs() / (1 + expected.abs())
+    if not error.max() < (2e-2 if rounds else 1e-3 if work.op.startswith("kernel") else 5e-5 * math.sqrt(work.shape[2])):
+        raise ArithmeticError(f"not exact: off by {error.max():.2g}")
+
+
+def _step(call: Call, data: Data, train: bool) -> Call:
+    if not train:
+        return call
+    leaves = data.leaves
+
+    def forward_and_backward() -> Tensor:
+        result = call()
+        torch.autograd.grad(result, leaves, torch.ones_like(result))
+        return result
+
+    return forward_and_backward
+
+
+def _prepare(
+    name: str, contender: Contender, work: Workload, copies: list[Data], expected: Tensor
+) -> tuple[Call, dict[str, float]] | None:
+    """The contender's fastest setting, with its first-call time and memory."""
+    device = expected.device.type
+    by_copy = [[_step(call, data, work.train) for call in contender(work, data)] for data in copies]
+    settings = [in_turn(list(calls)) for calls in zip(*by_copy, strict=True)]
+    if not settings:
+        return None
+    first = seconds(lambda: _verify(name, work, by_copy[0][0](), expected), device)
+    best = settings[0]
+    if len(settings) > 1:
+        best = min(settings, key=lambda call: min(seconds(call, device) for _ in range(1 + (first < 0.5))))
+        _verify(name, work, by_copy[0][settings.index(best)](), expected)
+    return best, {"first_ms": first * 1e3, "peak_mb": peak_bytes(best, device) / 1e6}
+
+
+def floor_ms(work: Workload, data: Data, ceilings: dict[str, float]) -> float:
+    """The larger of the products' time and that of reading the real tokens once."""
+    rows = math.prod(data.d.shape[:-1]) if data.d_mask is None else int(data.d_mask.sum())
+    flops = 2 * rows * work.dim * work.shape[2] * (1 if work.grouped else work.shape[0])
+    if work.train and not work.op.endswith(("signed_maxsim",)) and work.op != "maxsim":
+        flops *= 3
+    read = rows * work.dim * data.d.element_size() + data.q.nbytes
+    return 1e3 * max(flops / ceilings[work.dtype], read / ceilings["bandwidth"])
+
+
+def compare(
+    work: Workload,
+    contenders: dict[str, Contender],
+    device: str,
+    ceilings: dict[str, float],
+    budget: float,
+) -> dict[str, Any]:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    copies = [make_data(work, device)]
+    data = copies[0]
+    work = replace(work, shape=(len(data.q), data.d.shape[-3], data.q.shape[1], data.d.shape[-2]))
+    if device == "cuda" and not work.folder:
+        copies += [make_data(work, device) for _ in range(min(int(GPU_CACHE_BYTES / data.d.nbytes), 7))]
+    expected = _expected(work, data)
+
+    calls, rows = {}, dict[str, dict[str, Any]]()
+    for name, contender in contenders.items():
+        try:
+            if prepared := _prepare(name, contender, work, copies, expected):
+                calls[name], rows[name] = prepared
+        except Exception as error:
+            if name == "lateops":
+                raise
+            rows[name] = {"failed": f"{type(error).__name__}: {str(error).strip()[:90]}"}
+    for name, timing in race(calls, device, budget).items():
+        rows[name] |= timing
+
+    ms, floor = rows["lateops"]["ms"], floor_ms(work, data, ceilings)
+    found = {"name": work.name, "work": str(work), "contenders": rows, "roofline": floor / ms}
+    if peers := [name for name in calls if not name.startswith("lateops")]:
+        best = min(peers, key=lambda name: rows[name]["ms"])
+        named = work.against if work.against in peers else best
+        reached = rows[named]["ms"] / ms
+        found |= {"best_peer": best, "ratio": rows[best]["ms"] / ms}
+        found |= {"target": work.target, "target_peer": named, "target_ratio": reached}
+        found["met"] = "yes" if reached >= work.target else "at the ceiling" if floor / ms >= SHARE_OF_CEILING else "no"
+    return found

@@ -1,0 +1,120 @@
+"""lateops's backends and its peers, each as the ways in which it can be asked to do a workload.
+
+A contender yields its settings as calls without arguments; the fastest one counts. Inputs are
+converted beforehand, outside the timing, unless the workload is about the conversion. It yields
+nothing for work that it does not offer.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import plain_torch
+import torch
+from torch import Tensor
+from workloads import ST, Data, Workload
+
+import lateops
+
+Call = Callable[[], Tensor]
+Contender = Callable[[Workload, Data], Iterator[Call]]
+
+
+def ours(backend: str, work: Workload, data: Data) -> Iterator[Call]:
+    d, mask, extra = data.d, data.d_mask, dict(data.extra)
+    if work.form in ("packed", "list"):
+        if "d_sign" in extra:
+            extra["d_sign"] = extra["d_sign"][mask]
+        d, mask = lateops.pack(d, mask) if work.form == "packed" else data.documents(), None
+    yield partial(getattr(lateops, work.op), data.q, d, None, mask, **extra, backend=backend)
+
+
+def _on_padded(function: Callable[..., Tensor], work: Workload, data: Data, *more: object) -> Call:
+    if work.form != "list":
+        return partial(function, work.op, data.q, data.d, data.d_mask, data.extra, *more)
+    items = data.documents()
+
+    def pad_and_score() -> Tensor:
+        d = torch.nn.utils.rnn.pad_sequence(items, batch_first=True)
+        extra = {k: v[:, : d.shape[1]] if k == "d_sign" else v for k, v in data.extra.items()}
+        assert data.d_mask is not None
+        return function(work.op, data.q, d, data.d_mask[:, : d.shape[1]], extra, *more)
+
+    return pad_and_score
+
+
+def _require_room(work: Workload, data: Data) -> None:
+    """On the CPU, running out of memory would kill the process rather than raise."""
+    count = data.q.shape[0] * data.q.shape[1] * data.d.shape[-3] * data.d.shape[-2]
+    if data.q.is_cpu and count * (33 if work.op.startswith("kernel") else 2) * 4 > 12e9:
+        raise MemoryError("the similarities would not fit")
+
+
+def eager(work: Workload, data: Data) -> Iterator[Call]:
+    _require_room(work, data)
+    yield _on_padded(plain_torch.eager, work, data)
+
+
+def chunked(work: Workload, data: Data) -> Iterator[Call]:
+    sizes = (1 << 17, 1 << 19, 1 << 21) if data.q.is_cpu else (1 << 24, 1 << 28)
+    for settings in itertools.product(sizes, (True, False)):
+        yield _on_padded(plain_torch.chunked, work, data, *settings)
+
+
+def compiled(work: Workload, data: Data) -> Iterator[Call]:
+    _require_room(work, data)
+    yield _on_padded(torch.compile(plain_torch.eager, dynamic=False), work, data)
+
+
+def _is_plain_maxsim(work: Workload) -> bool:
+    return work.op == "maxsim" and not work.normalize
+
+
+def sentence_transformers(work: Workload, data: Data) -> Iterator[Call]:
+    if _is_plain_maxsim(work) and not work.grouped:
+        from sentence_transformers.util import maxsim
+
+        d, mask = (data.documents(), None) if work.form in ("packed", "list") else (data.d, data.d_mask)
+        yield partial(maxsim, data.q, d, None, mask)
+
+
+def maxsim_cpu(work: Workload, data: Data) -> Iterator[Call]:
+    if _is_plain_maxsim(work) and work.dtype == "float32" and not (work.grouped or work.train):
+        import maxsim_cpu as peer
+
+        if data.d_mask is None:
+            score, d = peer.maxsim_scores, data.d.numpy()
+        else:
+            score, d = peer.maxsim_scores_variable, [rows.numpy() for rows in data.documents()]
+        yield lambda: torch.stack([torch.from_numpy(score(query, d)) for query in data.q.numpy()])
+
+
+def late_interaction_kernels(work: Workload, data: Data) -> Iterator[Call]:
+    if work.op == "maxsim":
+        import late_interaction_kernels as peer
+
+        yield partial(peer.maxsim, data.q, data.d, None, data.d_mask, normalize=work.normalize)
+
+
+def flash_maxsim(work: Workload, data: Data) -> Iterator[Call]:
+    if _is_plain_maxsim(work) and work.form != "holes":
+        import flash_maxsim as peer
+
+        lengths = None if data.d_mask is None else data.d_mask.sum(-1).flatten().int()
+        score = peer.flash_maxsim_batched_train if work.train else peer.flash_maxsim_batched
+        yield partial(score, data.q, data.d, doc_lengths=lengths, shared_docs=not work.grouped)
+        if len(data.q) == 1 and not (work.train or work.grouped):
+            yield lambda: peer.flash_maxsim(data.q[0], data.d, lengths)[None]
+
+
+def for_device(device: str) -> dict[str, Contender]:
+    """Ours are named "lateops", for backend="auto", and "lateops BACKEND"."""
+    found: dict[str, Contender] = {"lateops": partial(ours, "auto")}
+    found |= {"eager": eager, "chunked": chunked, "compiled": compiled, ST: sentence_transformers}
+    if device == "cpu":
+        return found | {"maxsim-cpu": maxsim_cpu}
+    return found | {
+        "lateops cuda": partial(ours, "cuda"),
+        "late-interaction-kernels": late_interaction_kernels,
+        "flash-maxsim": flash_maxsim,
+    }

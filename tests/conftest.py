@@ -1,0 +1,50 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, and lateops too.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from support import backends
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends", help="run only the shared suite, on these comma-separated backends"
+    )
+    parser.addoption("--full", action="store_true", help="also run what is too slow for CI")
+    parser.addoption("--require-gpu", action="store_true", help="fail when there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("no GPU was found")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--backends"):
+        prefixes = tuple(chosen.split(","))
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec")
+            and item.callspec.params.get("backend", "").startswith(prefixes)
+        ]
+
+
+@pytest.fixture(params=backends.NAMES)
+def backend(request):
+    with backends.activate(request.param) as active:
+        yield active
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

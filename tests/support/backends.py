@@ -1,0 +1,52 @@
+"""Every way in which this machine can run the ops."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+import torch
+
+import lateops
+from lateops.backends import cpu, triton
+
+HAS_GPU = torch.cuda.is_available()
+NAMES = [
+    "reference",
+    *(f"cpu-{name}" for name in cpu.INSTRUCTION_SETS),
+    *([] if triton.MISSING else ["triton"]),
+]
+
+
+@dataclass
+class Backend:
+    """`backend.maxsim(...)` is `lateops.maxsim(..., backend=backend.name)`."""
+
+    name: str
+    device: str = "cpu"
+    simulated: bool = False  # and so thousands of times slower
+    dtypes: tuple = (torch.float32, torch.float16, torch.bfloat16)
+
+    def __getattr__(self, op):
+        return partial(getattr(lateops, op), backend=self.name)
+
+    @property
+    def dtype(self):
+        return self.dtypes[0]
+
+    def tokens(self, values, dtype=None):
+        return torch.as_tensor(values).to(self.device, dtype or self.dtype)
+
+    def tensor(self, values):
+        return torch.as_tensor(values, device=self.device)
+
+
+@contextlib.contextmanager
+def activate(name):
+    if name.startswith("cpu-"):
+        with mock.patch.object(cpu, "instruction_set", name.removeprefix("cpu-")):
+            yield Backend("cpu")
+    elif name == "triton":
+        yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
+    else:
+        yield Backend(name)

@@ -1,0 +1,103 @@
+"""Every op, layout and dtype on every backend, element by element against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.cases import FORMS, MASKS, OPS, PAIRINGS, Case
+from support.oracle import check
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FOLD_OPS = ("signed_maxsim", "smooth_maxsim", "kernel_pool")
+
+
+def run(backend, **fields):
+    check(backend, Case(**{"dtype": backend.dtype, **fields}))
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize("op", OPS)
+def test_pairings(backend, op, pairing):
+    run(backend, op=op, pairing=pairing, seed=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", FOLD_OPS)
+def test_dtypes_with_cosines(backend, op, dtype):
+    if dtype not in backend.dtypes:
+        pytest.skip(f"{backend.name} declines {dtype}")
+    run(backend, op=op, dtype=dtype, normalize=True, dim=33, slots=2)
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.parametrize("op", FOLD_OPS)
+def test_forms(backend, op, form):
+    run(backend, op=op, q_form=form, d_form=form, mean=True, masks=MASKS[FORMS.index(form) % 4])
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS[1:])
+@pytest.mark.parametrize("form", ["strided", "list"])
+def test_forms_of_listed_pairs(backend, form, pairing):
+    run(backend, op="signed_maxsim", pairing=pairing, d_form=form, masks="none", slots=3)
+
+
+@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("op", FOLD_OPS)
+def test_documents_past_one_tile(backend, op, masks):
+    run(backend, op=op, masks=masks, queries=2, slots=2, d_length=150, kernels=2, weighted=False)
+
+
+@pytest.mark.parametrize("pairing", ["all", "candidates"])
+@pytest.mark.parametrize("op", OPS[1:])
+def test_queries_past_one_tile(backend, op, pairing):
+    length = 140 if backend.simulated else 1300
+    run(backend, op=op, pairing=pairing, queries=2, slots=2, q_length=length, d_length=7, kernels=1)
+
+
+@pytest.mark.parametrize("q_length", [1, 5, 17, 32, 39])
+def test_queries_that_share_a_tile(backend, q_length):
+    run(backend, queries=19 if q_length == 1 else 5, slots=2, q_length=q_length, weighted=False)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 7, 48, 128, 129, 300, 768])
+@pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim"])
+def test_dims(backend, op, dim):
+    dtype = backend.dtypes[dim % 5 % len(backend.dtypes)]
+    shape = {"queries": 1, "slots": 2, "q_length": 3, "d_length": 6}
+    run(backend, op=op, dim=dim, dtype=dtype, normalize=dim % 3 == 0, **shape)
+
+
+@pytest.mark.parametrize("kernels", [0, 1, 21, 64])
+def test_kernel_sets(backend, kernels):
+    shape = {"pairing": "pairwise", "queries": 1, "dim": 5}
+    run(backend, op="kernel_pool", kernels=kernels, shift=float(kernels == 21), **shape)
+
+
+@pytest.mark.parametrize("temperature", [0.001, 30.0])
+def test_temperatures(backend, temperature):
+    run(backend, op="smooth_maxsim", temperature=temperature, slots=2)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"queries": 70, "slots": 40, "q_length": 20, "d_length": 30, "dim": 64},
+        {"queries": 1, "slots": 3, "d_length": 5000, "masks": "left"},
+        {"queries": 300, "pairing": "pairwise", "d_length": 70, "dim": 128, "d_form": "packed"},
+        {"queries": 6, "slots": 90, "pairing": "candidates", "q_length": 40, "d_length": 130},
+        {"queries": 2, "slots": 50, "pairing": "grouped", "dim": 4096, "d_length": 5},
+    ],
+    ids=["batch", "long", "pairs", "candidates", "deep"],
+)
+def test_large(backend, op, shape, two_threads):
+    if backend.simulated:
+        pytest.skip("too large to simulate")
+    check(backend, replace(Case(op=op, dtype=backend.dtype, kernels=2), **shape))
+
+
+def test_float64_is_served_by_the_reference():
+    from support.backends import Backend
+
+    for op in OPS:
+        check(Backend("auto"), Case(op=op, dtype=torch.float64))

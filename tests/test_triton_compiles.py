@@ -1,0 +1,95 @@
+"""What the compiler shows of the Triton kernels, for chips that need not be here."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from support.cases import Case
+from support.processes import fresh_process
+
+pytest.importorskip("triton")
+
+TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
+BATCH = Case(dtype=torch.bfloat16, dim=128, q_length=32, queries=8, weighted=False, kernels=0)
+PLAIN = replace(BATCH, masks="none")
+# Each is compiled with its backward pass.
+VARIANTS = {
+    "batch": BATCH,
+    "signed": replace(BATCH, op="signed_maxsim", pairing="candidates", d_form="packed", normalize=True),
+    "smooth": replace(BATCH, op="smooth_maxsim", dtype=torch.float16),
+    "pool": replace(BATCH, op="kernel_pool", pairing="grouped"),
+    "float32": replace(PLAIN, dtype=torch.float32),
+    "deep": replace(PLAIN, dim=768, normalize=True),
+    "unaligned": replace(BATCH, op="kernel_counts", dim=300, kernels=21, dtype=torch.float16),
+}
+
+
+@pytest.fixture(scope="module")
+def compile_for():
+    with fresh_process(TRITON_INTERPRET="0") as call:
+        yield lambda target, *calls: call("support.triton_offline:report", target, calls)
+
+
+def assert_fit(kernels, target, case):
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert kernel["shared"] <= (64 if target == "gfx942" else 99) * 1024, kernel
+        assert kernel["stack"] <= STACK_BYTES, kernel
+        assert not kernel["atomics"], kernel
+        multiplies = kernel["name"] not in ("sparse_query_kernel", "finish_kernel")
+        if multiplies and case.dtype != torch.float32:
+            assert kernel["matrix"], kernel
+
+
+STACK_BYTES = 64
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_fit_the_chip(compile_for, target, variant):
+    assert_fit(compile_for(target, (VARIANTS[variant], True)), target, VARIANTS[variant])
+
+
+@pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim", "kernel_pool"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_variant_fits_the_chip(compile_for, target, op, request):
+    if not request.config.getoption("--full"):
+        pytest.skip("make test-full runs it")
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    layouts = [
+        {"pairing": "all", "masks": "none"},
+        {"pairing": "candidates", "d_form": "packed", "q_form": "packed", "normalize": True},
+    ]
+    for dtype, dim, layout in itertools.product(dtypes, (16, 128, 300, 768), layouts):
+        case = replace(BATCH, op=op, dtype=dtype, dim=dim, **layout)
+        assert_fit(compile_for(target, (case, True)), target, case)
+
+
+def test_no_length_or_batch_size_compiles_a_new_kernel(compile_for):
+    shapes = itertools.product((1, 2, 16), (1, 5, 16, 32, 39, 64, 200), (1, 16, 300))
+    calls = [
+        (replace(BATCH, queries=count, slots=count, q_length=q_length, d_length=d_length), True)
+        for count, q_length, d_length in shapes
+    ]
+    names = sorted(kernel["name"] for kernel in compile_for("sm_90", *calls))
+    assert names == ["document_kernel", "forward_kernel", "forward_kernel", "sparse_query_kernel"]
+
+
+@pytest.mark.parametrize(
+    "case, trains, folds_per_similarity",
+    [(PLAIN, False, 2.3), (BATCH, False, 2.3), (BATCH, True, 3.5)],
+    ids=["plain", "masked", "training"],
+)
+def test_hoppers_inner_loop_stays_lean(compile_for, case, trains, folds_per_similarity):
+    kernel = compile_for("sm_90", (case, trains))[0]
+    assert kernel["matrix"] == "wgmma.mma_async" and kernel["wide_copies"] and kernel["keeps_nan"]
+    assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 2
+    # A thread holds 32 similarities. One instruction for each is the masking that full tiles skip.
+    assert 1 <= kernel["loop_folds"] / 32 <= folds_per_similarity, kernel
+
+
+def test_reranking_streams_documents_in_wide_asynchronous_copies(compile_for):
+    for case in (replace(BATCH, queries=1), replace(PLAIN, pairing="candidates", d_form="packed")):
+        (kernel,) = compile_for("sm_90", (case, False))
+        assert kernel["wide_copies"] and kernel["stack"] == 0, kernel

@@ -1,0 +1,82 @@
+"""What kernels are given: run-time tuples, and one compile-time plan."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+def opaque(number: int) -> int:
+    """Hides a size from the specialiser; `size` reveals it.
+
+    Triton compiles a kernel again for a tuple's integer that is 1 or a multiple of 16, whatever
+    `do_not_specialize` says. An odd number above 1 is neither.
+    """
+    return 2 * number + 3
+
+
+@triton.jit
+def size(hidden: tl.tensor) -> tl.tensor:
+    return ((hidden >> 1) - 1).to(tl.int64)
+
+
+class SideArguments(NamedTuple):
+    """Sizes are opaque. Strides count `Plan.alignment` elements, which lets loads be vectorised."""
+
+    rows: Any  # not `values`, which Triton's tuples use themselves
+    offsets: Any
+    mask: Any
+    weight: Any
+    items: int
+    length: int
+    tokens: int
+    group_size: int | None  # None unless a 4-D tensor's first two axes cannot be merged
+    group_stride: int
+    item_stride: int
+    row_stride: int
+
+
+class Pairing(NamedTuple):
+    """Sizes are opaque."""
+
+    candidates: Any
+    slots: int
+    slot_step: int  # between the documents of one query and those of the next
+    span: int  # a query's rows in one tile
+    queries_per_tile: int
+    chunks: int  # tiles per query
+    tiles: int
+    slots_per_program: int
+
+
+class Settings(NamedTuple):
+    mu: Any
+    sigma: Any
+    empty_score: float
+    shift: float
+    floor: float
+    temperature: float
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Made by `plan`, once for each set of values, so that a launch hashes only its identity."""
+
+    rows: tl.constexpr
+    columns: tl.constexpr
+    depth: tl.constexpr
+    dim: tl.constexpr
+    alignment: tl.constexpr
+    width: tl.constexpr
+    padded_width: tl.constexpr
+    most_queries: tl.constexpr  # per tile
+    normalize: tl.constexpr
+    precision: tl.constexpr  # of float32 products
+    scores_empty_documents: tl.constexpr
+
+
+@cache
+def plan(*values: int | str) -> Plan:
+    return Plan(*map(tl.constexpr, values))

@@ -1,0 +1,210 @@
+"""How tiles of similarities are reduced. Columns that are not real arrive as -inf.
+
+A fold is five functions:
+    start(PLAN)                               the state of a tile's rows, as a tuple
+    update(state, s, at, settings, PLAN)      the state after the columns from position `at` on
+    value(state, k, settings, PLAN)           each row's kth result
+    term(value, settings)                     what a result adds to the score, before its weight
+and either `winner(state, PLAN)`, for the sparse backward, or for the dense one
+    slopes(s, upstream, values, entries, real, parameters, settings, PLAN)
+which gives the similarities' gradient, and `parameters` with that of the fold's own added.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from lateops.problem import COUNTS, LOGSUMEXP, MAX
+from lateops.triton_kernels.arguments import Settings
+from lateops.triton_kernels.products import INTERPRETED
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LARGEST = tl.constexpr(3.4e38)
+NAN = tl.constexpr(0x7FC00000)  # as bits: Triton takes a NaN global for one that has changed
+
+
+class Fold(NamedTuple):
+    start: Any
+    update: Any
+    value: Any
+    term: Any
+    winner: Any = None
+    slopes: Any = None
+
+
+@triton.jit
+def nan_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(condition, x, tl.full([], NAN, tl.int32).to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _row_max(s: tl.tensor) -> tl.tensor:
+    """Unlike tl.max, it keeps NaN."""
+    if INTERPRETED:  # where a custom reduction would run element by element
+        best = nan_unless(tl.max((s != s).to(tl.int32), 1) == 0, tl.max(s, 1))
+    else:
+        best = tl.reduce(s, 1, _larger)
+    return best
+
+
+@triton.jit
+def _unchanged(value: tl.tensor, settings: Settings) -> tl.tensor:
+    return value
+
+
+@triton.jit
+def _max_start(PLAN: tl.constexpr) -> tl.tuple:
+    return (tl.full([PLAN.rows], float("-inf"), tl.float32),)
+
+
+@triton.jit
+def _max_update(
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tuple:
+    return (_larger(state[0], _row_max(s)),)
+
+
+@triton.jit
+def _max_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+    return state[0]
+
+
+# Finding an index costs three times what the maximum does. So each row keeps the tile that holds
+# its best, and looks for the index once per document.
+
+
+@triton.jit
+def _argmax_start(PLAN: tl.constexpr) -> tl.tuple:
+    best_tile = tl.zeros([PLAN.rows, PLAN.columns], tl.float32)
+    return _max_start(PLAN)[0], best_tile, tl.full([PLAN.rows], -1, tl.int32)
+
+
+@triton.jit
+def _argmax_update(
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tuple:
+    best, best_tile, best_at = state
+    here = _row_max(s)
+    wins = (here > best) | (best_at < 0)
+    return _larger(best, here), tl.where(wins[:, None], s, best_tile), tl.where(wins, at, best_at)
+
+
+@triton.jit
+def _argmax_winner(state: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+    best, best_tile, best_at = state
+    # Nothing loses against NaN, so the position is inside the document even then.
+    losing = best_tile < best[:, None]
+    return best_at + tl.min(tl.where(losing, PLAN.columns, tl.arange(0, PLAN.columns)[None, :]), 1)
+
+
+@triton.jit
+def _smooth_start(PLAN: tl.constexpr) -> tl.tuple:
+    return tl.full([PLAN.rows], -LARGEST, tl.float32), tl.zeros([PLAN.rows], tl.float32)
+
+
+@triton.jit
+def _smooth_update(
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tuple:
+    before, total = state
+    best, scale = _larger(before, _row_max(s)), LOG2E / settings.temperature
+    total = total * tl.exp2((before - best) * scale) + tl.sum(tl.exp2((s - best[:, None]) * scale), 1)
+    return best, total
+
+
+@triton.jit
+def _smooth_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+    return state[0] + settings.temperature * tl.log(state[1])
+
+
+@triton.jit
+def _smooth_slopes(
+    s: tl.tensor,
+    upstream: tl.tensor,
+    values: tl.tensor,
+    entries: tl.tensor,
+    real: tl.tensor,
+    parameters: tl.tuple,
+    settings: Settings,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    shifted = s - tl.load(values + entries, real, 0.0)[:, None]
+    softmax = tl.exp2(tl.minimum(shifted, 0.0, tl.PropagateNan.ALL) * (LOG2E / settings.temperature))
+    return tl.load(upstream + entries, real, 0.0)[:, None] * softmax, parameters
+
+
+@triton.jit
+def _kernel(s: tl.tensor, k: tl.tensor, settings: Settings) -> tl.tuple:
+    """Kernel k's heights, the distances to its centre, and its inverse width."""
+    distance, inverse = s - tl.load(settings.mu + k), 1.0 / tl.load(settings.sigma + k)
+    steepness = tl.minimum(tl.maximum(inverse * inverse * (0.5 * LOG2E), 1e-30), LARGEST)
+    return tl.exp2(distance * distance * -steepness), distance, inverse
+
+
+@triton.jit
+def _add_at(table: tl.tensor, k: tl.tensor, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, table + x[:, None], table)
+
+
+@triton.jit
+def _counts_start(PLAN: tl.constexpr) -> tl.tuple:
+    return (tl.zeros([PLAN.rows, PLAN.padded_width], tl.float32),)
+
+
+@triton.jit
+def _counts_update(
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tuple:
+    counts = state[0]
+    for k in range(PLAN.width):
+        counts = _add_at(counts, k, tl.sum(_kernel(s, k, settings)[0], 1), PLAN)
+    return (counts,)
+
+
+@triton.jit
+def _counts_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+    count = tl.sum(tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, state[0], 0.0), 1)
+    return nan_unless(tl.load(settings.sigma + k) > 0, count)
+
+
+@triton.jit
+def _counts_term(count: tl.tensor, settings: Settings) -> tl.tensor:
+    return tl.log(_larger(count + settings.shift, settings.floor))
+
+
+@triton.jit
+def _counts_slopes(
+    s: tl.tensor,
+    upstream: tl.tensor,
+    values: tl.tensor,
+    entries: tl.tensor,
+    real: tl.tensor,
+    parameters: tl.tuple,
+    settings: Settings,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    by_mu, by_sigma = parameters
+    s = _larger(s, -1e18)  # far enough for a height of zero, whose product with the distance is zero
+    slopes = tl.zeros_like(s)
+    for k in range(PLAN.width):
+        height, distance, inverse = _kernel(s, k, settings)
+        pull = height * tl.load(upstream + entries * PLAN.width + k, real, 0.0)[:, None] * distance
+        pull *= inverse * inverse
+        slopes -= pull
+        by_mu = _add_at(by_mu, k, tl.sum(pull, 1), PLAN)
+        by_sigma = _add_at(by_sigma, k, tl.sum(pull * distance, 1) * inverse, PLAN)
+    return slopes, (by_mu, by_sigma)
+
+
+FOLDS = {
+    MAX: Fold(_max_start, _max_update, _max_value, _unchanged),
+    LOGSUMEXP: Fold(_smooth_start, _smooth_update, _smooth_value, _unchanged, None, _smooth_slopes),
+    COUNTS: Fold(_counts_start, _counts_update, _counts_value, _counts_term, None, _counts_slopes),
+}
+ARGMAX = Fold(_argmax_start, _argmax_update, _max_value, _unchanged, _argmax_winner)

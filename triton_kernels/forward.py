@@ -1,0 +1,84 @@
+"""The forward kernel. A program holds one tile of query tokens and streams documents past it.
+
+For all pairs the tile holds several queries, which share each document tile. For listed pairs it
+holds one.
+"""
+
+import triton
+import triton.language as tl
+
+from lateops.triton_kernels.addressing import (
+    are_real,
+    document_id,
+    locate,
+    program_work,
+    query_tile,
+    real_extent,
+    row_starts,
+    weighted,
+)
+from lateops.triton_kernels.arguments import Pairing, Settings, SideArguments, size
+from lateops.triton_kernels.folds import Fold, nan_unless
+from lateops.triton_kernels.products import hold_queries, similarities
+
+
+@triton.jit
+def forward_kernel(
+    q: SideArguments,
+    d: SideArguments,
+    pairing: Pairing,
+    fold: Fold,
+    settings: Settings,
+    scores: tl.tensor,  # [chunks, Nq, slots, width]
+    token_values: tl.tensor,
+    winners: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    first_query, chunk, first_slot, end_slot = program_work(pairing)
+    queries, positions, starts, tokens, has_entry, real, q_valid = query_tile(
+        q, pairing, first_query, chunk, PLAN
+    )
+    held = hold_queries(q, starts, real, PLAN)
+    weights = weighted(q, tokens, real, tl.full([PLAN.rows], 1, tl.float32))
+    members = (queries - first_query).to(tl.int32)
+    first_entries = queries * size(pairing.slots) * size(q.length) + positions
+
+    outputs = tl.arange(0, PLAN.most_queries)
+    is_output = (outputs < size(pairing.queries_per_tile)) & (first_query + outputs < size(q.items))
+    output_valid = locate(q, first_query + outputs)[3]
+    first_scores = (chunk * size(q.items) + first_query + outputs) * size(pairing.slots)
+
+    for slot in range(first_slot, end_slot):
+        start, token, length, d_valid = locate(d, document_id(pairing, first_query, slot, end_slot > 0))
+        first, end, holes = real_extent(d, token, length)
+        state = fold.start(PLAN)
+        # A loop from `first` would make Triton 3.8 and later load element by element.
+        for step in range(0, end - first, PLAN.columns):
+            at = first + step
+            columns = at + tl.arange(0, PLAN.columns)
+            # Masked rows may be loaded: a row only reaches its own column, which is then replaced.
+            s = similarities(q, held, d, row_starts(d, start, columns), columns < end, PLAN)[0]
+            if holes | (at + PLAN.columns > end):
+                s = tl.where(are_real(d, token, columns, columns < end)[None, :], s, float("-inf"))
+            state = fold.update(state, s, at, settings, PLAN)
+
+        has_values = (first < end) | PLAN.scores_empty_documents
+        counted = real & has_values
+        entries = first_entries + slot * size(q.length)
+        signs = tl.full([PLAN.rows], 1, tl.float32)
+        if fold.winner is not None:
+            winner = tl.where(counted, fold.winner(state, PLAN), -1)
+            signs = weighted(d, token + winner, counted, signs)
+            if winners is not None:
+                tl.store(winners + entries, winner.to(tl.int16), has_entry)
+        for k in range(PLAN.width):
+            value = tl.where(counted, fold.value(state, k, settings, PLAN) * signs, 0.0)
+            if token_values is not None:
+                kept = nan_unless(q_valid & d_valid, value)
+                tl.store(token_values + entries * PLAN.width + k, kept, has_entry)
+            if scores is not None:
+                terms = tl.where(real, weights * fold.term(value, settings), 0.0)
+                sums = tl.sum(tl.where(members[:, None] == outputs[None, :], terms[:, None], 0.0), 0)
+                sums = tl.where(has_values, sums, tl.where(chunk == 0, settings.empty_score, 0.0))
+                sums = nan_unless(output_valid & d_valid, sums)
+                tl.store(scores + (first_scores + slot) * PLAN.width + k, sums, is_output)

@@ -1,0 +1,110 @@
+"""Matrix products at float32 accuracy, on tensor cores."""
+
+import triton
+import triton.language as tl
+
+from lateops import problem
+from lateops.triton_kernels.addressing import load_rows
+from lateops.triton_kernels.arguments import SideArguments
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+NORM_FLOOR = tl.constexpr(problem.NORM_FLOOR)
+# Tensor cores truncate their running sum, which past this depth could reach the error bound.
+LONGEST_RUNNING_SUM = tl.constexpr(512)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.dtype == tl.float32:
+        sums = tl.dot(a, b, sums, input_precision=PLAN.precision)
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
+
+
+@triton.jit
+def squared_norms(rows: tl.tensor) -> tl.tensor:
+    rows = rows.to(tl.float32)
+    return tl.sum(rows * rows, 1)
+
+
+@triton.jit
+def inverse_norms(squares: tl.tensor) -> tl.tensor:
+    return tl.where(squares < NORM_FLOOR * NORM_FLOOR, 1 / NORM_FLOOR, tl.rsqrt(squares))
+
+
+@triton.jit
+def row_scales(
+    side: SideArguments, starts: tl.tensor, wanted: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """What each row is multiplied by: its inverse norm, or 1."""
+    scales = tl.full(starts.shape, 1, tl.float32)
+    if PLAN.normalize:
+        squares = tl.zeros_like(scales)
+        for at in range(0, PLAN.dim, PLAN.depth):
+            columns = at + tl.arange(0, PLAN.depth)
+            squares += squared_norms(load_rows(side, starts, wanted, columns, PLAN))
+        scales = inverse_norms(squares)
+    return scales
+
+
+@triton.jit
+def hold_queries(q: SideArguments, starts: tl.tensor, real: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """What `similarities` needs of a query tile. The rows are only used if they cover D."""
+    rows = load_rows(q, starts, real, tl.arange(0, PLAN.depth), PLAN)
+    return starts, real, rows, row_scales(q, starts, real, PLAN)
+
+
+@triton.jit
+def similarities(
+    q: SideArguments,
+    held: tl.tuple,
+    d: SideArguments,
+    d_starts: tl.tensor,
+    d_wanted: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    """A `[rows, columns]` tile of similarities, and the document rows' scales."""
+    q_starts, q_real, q_rows, q_scales = held
+    s = tl.zeros([PLAN.rows, PLAN.columns], tl.float32)
+    squares = tl.zeros([PLAN.columns], tl.float32)
+    for at in range(0, PLAN.dim, PLAN.depth):
+        columns = at + tl.arange(0, PLAN.depth)
+        a = q_rows if PLAN.dim <= PLAN.depth else load_rows(q, q_starts, q_real, columns, PLAN)
+        b = load_rows(d, d_starts, d_wanted, columns, PLAN)
+        if PLAN.dim <= LONGEST_RUNNING_SUM:
+            s = dot(a, tl.trans(b), s, PLAN)
+        else:  # an fma, since the compiler would fold a plain sum back into the product
+            s = tl.fma(dot(a, tl.trans(b), tl.zeros_like(s), PLAN), tl.full(s.shape, 1, tl.float32), s)
+        if PLAN.normalize:
+            squares += squared_norms(b)
+    d_scales = tl.full([PLAN.columns], 1, tl.float32)
+    if PLAN.normalize:
+        d_scales = inverse_norms(squares)
+        s = s * q_scales[:, None] * d_scales[None, :]
+    return s, d_scales
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tl.tuple:
+    """Two bfloat16 numbers whose sum holds 16 bits of x, and all its range."""
+    high = (x.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
+
+
+@triton.jit
+def add_weighted_rows(
+    weights: tl.tensor, rows: tl.tensor, sums: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """sums + weights @ rows, without rounding the float32 weights to the rows' 16 bits."""
+    if rows.dtype == tl.float32:
+        sums = dot(weights, rows, sums, PLAN)
+    else:
+        high, low = _split(weights)
+        if rows.dtype == tl.float16:
+            rows, rest = _split(rows.to(tl.float32))
+            sums = dot(high, rest, sums, PLAN)
+        sums = dot(high, rows, dot(low, rows, sums, PLAN), PLAN)
+    return sums
