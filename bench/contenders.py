@@ -6,6 +6,8 @@ nothing for work that it does not offer.
 """
 
 import itertools
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -82,6 +84,12 @@ def maxsim_cpu(work: Workload, data: Data) -> Iterator[Call]:
     if _is_plain_maxsim(work) and work.dtype == "float32" and not (work.grouped or work.train):
         import maxsim_cpu as peer
 
+        # It crashes the process on some shapes, so another process tries this one first.
+        q, d = (f"numpy.ones({tuple(t.shape)}, 'f')" for t in (data.q[0], data.d[:64]))
+        trial = f"maxsim_scores({q}, {d})" if data.d_mask is None else f"maxsim_scores_variable({q}, list({d}))"
+        command = [sys.executable, "-c", f"import maxsim_cpu, numpy; maxsim_cpu.{trial}"]
+        if (child := subprocess.run(command, capture_output=True)).returncode or child.stderr:
+            raise RuntimeError(f"crashes or warns on this shape (exit status {child.returncode})")
         if data.d_mask is None:
             score, d = peer.maxsim_scores, data.d.numpy()
         else:

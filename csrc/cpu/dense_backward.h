@@ -20,11 +20,15 @@ inline void add_row_gradient(const Problem& p, const Vec* unit, float inverse_no
   Vec products{};
   for (int v = 0; p.normalize && v < whole_vectors(p.dim); ++v) products += unit[v] * gradient[v];
   const float radial = radial_part(sum_lanes(products), inverse_norm);
-  char* row = reinterpret_cast<char*>(to);
-  write_row<Float32>(row, p.dim, [&](int v) {
-    const Vec before = load_part(to + v * kLanes, 4 * min<int>(p.dim - v * kLanes, kLanes));
-    return before + (p.normalize ? (gradient[v] - unit[v] * radial) * inverse_norm : gradient[v]);
-  });
+  const int dim = p.dim;
+  auto add = [&](auto term) {
+    write_row<Float32>(reinterpret_cast<char*>(to), dim, [&](int v) {
+      const int left = dim - v * kLanes;
+      return term(v) + (left < kLanes ? load_part(to + v * kLanes, 4 * left) : load(to + v * kLanes));
+    });
+  };
+  if (p.normalize) add([&](int v) { return (gradient[v] - unit[v] * radial) * inverse_norm; });
+  else add([&](int v) { return gradient[v]; });
 }
 
 inline void stage_scaled(const Problem& p, const char* row, float scale, Vec* to) {
@@ -91,9 +95,12 @@ class DenseWorker {
 
   void add_document(int64_t slot, const Item& document, Vec* parameters) {
     gather_upstream(slot);
-    for (int at = 0; rows_.take(document, at, document.length, p_.d.row(document, document.length));) {
+    // Documents mostly lie one after another, so what is past this one's end is worth fetching.
+    Span following(p_.d, document, document.length, document.length);
+    following.real = kBlockRows;
+    for (Span span(p_.d, document); rows_.take(span, following);) {
       const int count = rows_.count;
-      rows_.multiply(lanes_, [&](int v, const Column& column) {
+      rows_.multiply(lanes_, 0, [&](int v, Column column) {
         fold_.slopes(column, upstream_ + v * p_.width, values_ + v, parameters);
         for (int r = 0; r < count; ++r) slopes_[r * stride_ + v] = column[r];
       });
@@ -148,7 +155,8 @@ inline void finish_query(const Problem& p, const Gradients& g, int64_t id, Vec* 
     for (int slice = 1; slice < slices; ++slice)
       for (int v = 0; v < vectors; ++v) sums[v] += sums[slice * slice_stride + v];
     const char* row = p.q.row(query, position);
-    const float scale = p.normalize ? words_of(p).inverse_norm(row, p.dim) : 1;
+    float scale = 1;
+    if (p.normalize) words_of(p).inverse_norms(&row, 1, p.dim, &scale);
     stage_scaled(p, row, scale, unit);
     add_row_gradient(p, unit, scale, sums,
                      static_cast<float*>(g.q.values) + (query.first_token + position) * p.dim);

@@ -12,8 +12,32 @@ struct Column {
   Vec* similarities;
   int stride, rows;
   const int* positions;
+  Prefetch& prefetch;
 
   LATEOPS_INLINE Vec& operator[](int row) const { return similarities[row * stride]; }
+};
+
+// Rows of a document that are still to be read, trimmed to begin and end with a real one.
+struct Span {
+  Item item;
+  int at, end, real;
+
+  Span(const Side& d, const Item& item, int from, int to) : item(item), at(from), end(to) {
+    real = end - at;
+    if (!d.mask) return;
+    const uint8_t* mask = d.mask + item.first_token;
+    real = count_nonzero(mask + at, end - at);
+    if (!real) at = end;
+    while (at + 8 <= end && !load<uint64_t>(mask + at)) at += 8;
+    while (at + 8 <= end && !load<uint64_t>(mask + end - 8)) end -= 8;
+    while (at < end && !mask[at]) ++at;
+    while (at < end && !mask[end - 1]) --end;
+  }
+  Span(const Side& d, const Item& item) : Span(d, item, 0, item.length) {}
+
+  // Blocks are of even size, so that each has the time to prefetch the next.
+  int block_rows() const { return real <= kBlockRows ? real : ceil_div(real, ceil_div(real, kBlockRows)); }
+  bool has_holes() const { return real < end - at; }
 };
 
 class DocumentRows {
@@ -21,51 +45,52 @@ class DocumentRows {
   explicit DocumentRows(const Problem& p)
       : p_(p), words_(words_of(p)), staged_(words_.in_place ? 0 : kBlockRows * words_.vectors()) {}
 
-  // Takes the next real rows from `at` on, below `end`; false when there are none. `following` is
-  // where reading goes on after `end`. Masked rows are never read.
-  bool take(const Item& item, int& at, int end, const char* following) {
+  // Takes the span's next block; false when there is none. Masked rows are never read.
+  // `following` is what will be read after the span.
+  bool take(Span& span, const Span& following) {
     const Side& d = p_.d;
-    int taken = 0, position = at;
-    if (d.mask) {
+    const Item item = span.item;
+    const int taken = count = span.block_rows();
+    if (span.has_holes()) {
       const uint8_t* mask = d.mask + item.first_token;
-      for (; position < end && taken < kBlockRows; ++position) {
-        positions[taken] = position;
-        taken += mask[position] != 0;
-      }
-      while (position + 8 <= end && !load<uint64_t>(mask + position)) position += 8;
-      while (position < end && !mask[position]) ++position;
+      int position = span.at;
+      for (int r = 0; r < taken; r += mask[position++] != 0) positions[r] = position;
+      span.at = position;
     } else {
-      taken = min(end - position, kBlockRows);
-      for (int r = 0; r < taken; ++r) positions[r] = position + r;
-      position += taken;
+      for (int r = 0; r < taken; ++r) positions[r] = span.at + r;
+      span.at += taken;
     }
+    span.real -= taken;
     for (int r = 0; r < taken; ++r) words_at_[r] = rows[r] = d.row(item, positions[r]);
     for (int r = 0; !words_.in_place && r < taken; ++r) {
       Vec* staged = staged_ + r * words_.vectors();
       words_.stage(rows[r], p_.dim, staged);
       words_at_[r] = reinterpret_cast<const char*>(staged);
     }
-    next_ = position < end ? d.row(item, position) : following;
-    at = position, count = taken;
+    const Span& next = span.real ? span : following;
+    next_ = d.row(next.item, next.at);
+    next_bytes_ = next.block_rows() * words_.row_bytes;
+    if (next.has_holes()) next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
     return taken > 0;
   }
 
-  // Calls use(vector, its Column) for each vector of lanes.
+  // Calls use(vector, its Column) for each vector of lanes. `use` should advance the column's
+  // prefetch `steps_per_row` times for each row.
   template <class Use>
-  LATEOPS_INLINE void multiply(const QueryLanes& lanes, Use use) {
+  LATEOPS_INLINE void multiply(const QueryLanes& lanes, int steps_per_row, Use use) {
     // Spread the next block's bytes evenly over this block's steps.
     const int vectors = lanes.vectors(), panels = ceil_div(vectors, kPanelVectors);
     if (!panels) return;
     const int tiles = panels * ceil_div(count, tile_rows(ceil_div(vectors, panels)));
-    Prefetch prefetch{next_, min(ceil_div(kBlockRows * words_.row_bytes, tiles * words_.count), 64)};
+    const int steps = tiles * words_.count + vectors * count * steps_per_row;
+    Prefetch prefetch{next_, min(ceil_div(next_bytes_, steps), 64)};
     for_each_panel(vectors, [&](int first, int width) {
       words_.multiply({words_at_, 4, lanes.panel(first), width, similarities_, width, words_.count},
                       count, width, prefetch);
       // After the first product, which has brought the rows into the cache.
-      for (int r = 0; p_.normalize && first == 0 && r < count; ++r)
-        inverse_norms[r] = words_.inverse_norm(rows[r], p_.dim);
+      if (p_.normalize && first == 0) words_.inverse_norms(rows, count, p_.dim, inverse_norms);
       for (int v = 0; v < width; ++v) {
-        const Column column{similarities_ + v, width, count, positions};
+        const Column column{similarities_ + v, width, count, positions, prefetch};
         if (p_.normalize) {
           const Vec scales = load(lanes.inverse_norms + (first + v) * kLanes);
           for (int r = 0; r < column.rows; ++r) column[r] = column[r] * scales * inverse_norms[r];
@@ -86,6 +111,7 @@ class DocumentRows {
   Buffer<Vec> staged_;
   const char* words_at_[kBlockRows];
   const char* next_ = nullptr;
+  int next_bytes_ = 0;
   Vec similarities_[kBlockRows * kPanelVectors];
 };
 

@@ -16,6 +16,8 @@ struct FoldDefaults {
   static constexpr bool kScoresEmptyDocuments = false;  // otherwise they get empty_score
   static constexpr int kParameters = 0;                 // per k, with gradients
   LATEOPS_INLINE Vec term(Vec value) const { return value; }
+  // A fold that takes long keeps memory busy meanwhile, by advancing the column's prefetch.
+  int prefetch_steps() const { return 0; }
 };
 
 template <bool WithWinner>
@@ -29,7 +31,7 @@ struct Max : FoldDefaults {
   void start(Vec* state) const {
     state[kBest] = splat(-kInfinity), state[kSum] = Vec{}, state[kWinner] = Vec(Ints{} - 1);
   }
-  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+  LATEOPS_INLINE void update(Vec* state, Column column) const {
     Vec best = state[kBest], sum = state[kSum];
     Ints winner = Ints(state[kWinner]);
     if (WithWinner) winner = winner < 0 ? column.positions[0] : winner;
@@ -66,7 +68,7 @@ struct LogSumExp : FoldDefaults {
   explicit LogSumExp(const Problem& p) : temperature(p.temperature), scale(kLog2e / temperature) {}
   int fields() const { return 2; }
   void start(Vec* state) const { state[kBest] = splat(-__FLT_MAX__), state[kSum] = Vec{}; }
-  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+  LATEOPS_INLINE void update(Vec* state, Column column) const {
     Vec block[2];
     start(block);
     for (int r = 0; r < column.rows; ++r) block[kBest] = max(column[r], block[kBest]);
@@ -80,7 +82,7 @@ struct LogSumExp : FoldDefaults {
     state[kBest] = best;
   }
   Vec value(const Vec* state, int) const { return state[kBest] + temperature * log(state[kSum]); }
-  LATEOPS_INLINE void slopes(const Column& column, const Vec* upstream, const Vec* values,
+  LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec* values,
                              Vec*) const {
     for (int r = 0; r < column.rows; ++r)
       column[r] = *upstream * exp2((column[r] - *values) * scale);
@@ -100,17 +102,21 @@ struct Counts : FoldDefaults {
   void start(Vec* state) const {
     for (int k = 0; k < kernels; ++k) state[k] = Vec{};
   }
+  int prefetch_steps() const { return kernels; }
   // A kernel is exp2(steepness * (s - mu)^2).
   float steepness(int k) const { return max(-0.5f * kLog2e / sigma[k] / sigma[k], -__FLT_MAX__); }
-  LATEOPS_INLINE void update(Vec* state, const Column& column) const {
+  LATEOPS_INLINE void update(Vec* state, Column column) const {
     for (int k = 0; k < kernels; ++k) {
       const float centre = mu[k], steep = steepness(k);
       Vec sum{};
+      Prefetch prefetch = column.prefetch;
       for (int r = 0; r < column.rows; ++r) {
+        prefetch.advance();
         const Vec distance = column[r] - centre;
         sum += exp2(distance * distance * steep);
       }
       state[k] += sum;
+      column.prefetch = prefetch;
     }
   }
   void merge(Vec* state, const Vec* later) const {
@@ -118,7 +124,7 @@ struct Counts : FoldDefaults {
   }
   Vec value(const Vec* state, int k) const { return state[k]; }
   LATEOPS_INLINE Vec term(Vec count) const { return log(max(splat(floor), count + shift)); }
-  LATEOPS_INLINE void slopes(const Column& column, const Vec* upstream, const Vec*,
+  LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec*,
                              Vec* parameters) const {
     Vec sums[kBlockRows];
     for (int r = 0; r < column.rows; ++r) sums[r] = Vec{};

@@ -12,19 +12,14 @@ constexpr int kTasksPerThread = 32;
 // With fewer pairs than this, threads share each document, in parts of kPartRows.
 constexpr int kFewPairs = 32, kPartRows = 16 * kBlockRows;
 
-// Folds rows [at, end) of a document into `state`, and says whether any of them was real.
 template <class Fold>
-bool fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, const Item& document,
-               int at, int end, const char* following, Vec* state) {
+void fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, Span span,
+               const Span& following, Vec* state) {
   for (int v = 0; v < lanes.vectors(); ++v) fold.start(state + v * fold.fields());
-  bool any_real = false;
-  while (rows.take(document, at, end, following)) {
-    any_real = true;
-    rows.multiply(lanes, [&](int v, const Column& column) {
+  while (rows.take(span, following))
+    rows.multiply(lanes, fold.prefetch_steps(), [&](int v, Column column) {
       fold.update(state + v * fold.fields(), column);
     });
-  }
-  return any_real;
 }
 
 template <class Fold>
@@ -34,7 +29,7 @@ class Scorer {
   Scorer(const Problem& p, int capacity, int parts, Threads helpers)
       : p_(p), fold_(p), lanes_(p, capacity), helpers_(helpers), rows_(helpers.count),
         parts_(parts), state_size_(capacity / kLanes * fold_.fields()), state_(parts * state_size_),
-        part_is_real_(parts), values_(capacity + kLanes), winners_(capacity) {}
+        values_(capacity + kLanes), winners_(capacity) {}
 
   void score(int64_t first_query, int64_t end_query, int64_t first_slot, int64_t end_slot) {
     for (QueryCursor at{first_query}; at.query < end_query;) {
@@ -43,34 +38,31 @@ class Scorer {
       else lanes_.take(at, end_query);
       held_query_ = from_start && at.query == end_query ? first_query : -1;
 
-      Item next = p_.d.item(p_.document_id(first_query, first_slot));
+      auto document_of = [&](int64_t query, int64_t slot) {
+        return Span(p_.d, p_.d.item(query < p_.q.count ? p_.document_id(query, slot) : -1));
+      };
+      Span next = document_of(first_query, first_slot);
       for (int64_t slot = first_slot; slot < end_slot; ++slot) {
-        const Item document = next;
-        const bool last = slot + 1 == p_.slots;
-        if (!last) next = p_.d.item(p_.document_id(first_query, slot + 1));
-        else if (end_query < p_.q.count) next = p_.d.item(p_.document_id(end_query, 0));
-        write_results(slot, document, fold_document(document, next.rows));
+        const Span document = next;
+        next = slot + 1 < p_.slots ? document_of(first_query, slot + 1) : document_of(end_query, 0);
+        fold_document(document, next);
+        write_results(slot, document.item, document.real > 0);
       }
     }
   }
 
  private:
-  bool fold_document(const Item& document, const char* following) {
-    if (parts_ == 1)
-      return fold_rows(fold_, lanes_, rows_.get(0, p_), document, 0, document.length, following,
-                       state_);
-    const int parts = max(ceil_div(document.length, kPartRows), 1);
+  void fold_document(const Span& document, const Span& following) {
+    if (parts_ == 1) return fold_rows(fold_, lanes_, rows_.get(0, p_), document, following, state_);
+    const int parts = max(ceil_div(document.end - document.at, kPartRows), 1);
     helpers_.run(parts, [&](int thread, int part) {
-      const int at = part * kPartRows, end = min(at + kPartRows, document.length);
-      part_is_real_[part] = fold_rows(fold_, lanes_, rows_.get(thread, p_), document, at, end,
-                                      p_.d.row(document, end), state_ + part * state_size_);
+      const int at = document.at + part * kPartRows;
+      const Span span(p_.d, document.item, at, min(at + kPartRows, document.end));
+      fold_rows(fold_, lanes_, rows_.get(thread, p_), span, following, state_ + part * state_size_);
     });
-    for (int part = 1; part < parts; ++part) {
-      part_is_real_[0] |= part_is_real_[part];
+    for (int part = 1; part < parts; ++part)
       for (int at = 0; at < lanes_.vectors() * fold_.fields(); at += fold_.fields())
         fold_.merge(state_ + at, state_ + part * state_size_ + at);
-    }
-    return part_is_real_[0];
   }
 
   void write_results(int64_t slot, const Item& document, bool any_real) {
@@ -123,7 +115,6 @@ class Scorer {
   PerThread<DocumentRows> rows_;
   const int parts_, state_size_;
   Buffer<Vec> state_;
-  Buffer<bool> part_is_real_;
   Buffer<float> values_;
   Buffer<int> winners_;
 };

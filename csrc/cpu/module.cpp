@@ -1,5 +1,6 @@
 // lateops._cpu. It links no torch: tensors arrive as addresses, and the thread pool as a function.
 #include <pybind11/pybind11.h>
+#include <sys/mman.h>
 
 #include "../binding.h"
 #include "instruction_sets.h"
@@ -24,6 +25,15 @@ PYBIND11_MODULE(_cpu, module) {
                              {ParallelFor(pool), threads});
           },
           without_gil);
+
+  // A fresh gradient is written once, and with small pages faulting it in takes longer than that.
+  module.def("prefer_huge_pages", [](uintptr_t address, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kHuge = 2 << 20;
+    const uintptr_t begin = (address + kHuge - 1) & -kHuge, end = (address + bytes) & -kHuge;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  });
 
   py::dict supported;
   for (const InstructionSet& set : kInstructionSets)

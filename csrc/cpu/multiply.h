@@ -18,10 +18,15 @@ constexpr int tile_rows(int vectors) {
 // Rounding error grows with the length of a running sum, so long rows are summed in blocks.
 constexpr int kDepthBlock = 256;
 
-// Memory that is needed next, fetched a little at every step of the product.
+// Memory that is needed next, fetched a little at every step of the work.
 struct Prefetch {
   const char* next = nullptr;
   int64_t step = 0;
+
+  LATEOPS_INLINE void advance() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
+  }
 };
 
 struct Operands {
@@ -41,25 +46,25 @@ void multiply_tile(const Operands& o, int first_row, int first_word, Prefetch& p
   Vec sums[Rows][Vectors] = {};
   LATEOPS_UNROLL
   for (int r = 0; r < Rows; ++r) rows[r] = o.rows[first_row + r];
-  const int64_t row_step = o.row_step, panel_stride = o.panel_stride, step = prefetch.step;
+  const int64_t row_step = o.row_step, panel_stride = o.panel_stride;
   const int64_t end = min(first_word + kDepthBlock, o.depth) * row_step;
   const Vec* panel = o.panel + first_word * panel_stride;
-  const char* ahead = prefetch.next;
+  Prefetch ahead = prefetch;
   int64_t at = first_word * row_step;
   do {
     Vec columns[Vectors];
     LATEOPS_UNROLL
     for (int v = 0; v < Vectors; ++v) columns[v] = panel[v];
-    __builtin_prefetch(ahead, 0, 2);
+    ahead.advance();
     LATEOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec word = Vec(load<uint32_t>(rows[r] + at) + Bits{});
       LATEOPS_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] = Product::add(sums[r][v], word, columns[v]);
     }
-    panel += panel_stride, ahead += step;
+    panel += panel_stride;
   } while ((at += row_step) != end);
-  prefetch.next = ahead;
+  prefetch = ahead;
 
   const bool accumulate = o.accumulate || first_word > 0;
   const int64_t out_stride = o.out_stride;

@@ -51,8 +51,10 @@ class QueryLanes {
       segments[segment_count++] = segment;
       if (at.position == item.length) at = {at.query + 1};
     }
-    for (int lane = 0; p_.normalize && lane < vectors() * kLanes; ++lane)
-      inverse_norms[lane] = lane < count ? words_.inverse_norm(rows[lane], p_.dim) : 0;
+    if (p_.normalize && count) {
+      store(inverse_norms + (vectors() - 1) * kLanes, Vec{});
+      words_.inverse_norms(rows, count, p_.dim, inverse_norms);
+    }
     for_each_panel(vectors(), [&](int first, int width) {
       for (int v = 0; v < width; ++v) transpose_vector(first + v, panel(first) + v, width);
     });

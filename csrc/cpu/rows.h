@@ -62,11 +62,38 @@ LATEOPS_INLINE void copy_as_floats(const char* row, int dim, float scale, Vec* t
   read_row<Element>(row, dim, [&](int n, Vec x) { to[n] = x * scale; });
 }
 
+// Several rows at once give the adder independent sums.
+template <class Element, int Rows>
+LATEOPS_INLINE void inverse_norms_of(const char* const* rows, int dim, float* out) {
+  using Stored = typename Element::Stored;
+  Vec squares[Rows] = {};
+  auto add = [&](auto read) __attribute__((always_inline)) {
+    LATEOPS_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec x = Element::decode(read(rows[r]));
+      squares[r] += x * x;
+    }
+  };
+  const int full = dim / kLanes * sizeof(Stored), rest = dim % kLanes * kElementBytes<Element>;
+  for (int at = 0; at < full; at += sizeof(Stored))
+    add([&](const char* row) { return load<Stored>(row + at); });
+  if (rest) add([&](const char* row) { return load_part<Stored>(row + full, rest); });
+  LATEOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) out[r] = 1 / max(kNormFloor, __builtin_sqrtf(sum_lanes(squares[r])));
+}
+
 template <class Element>
 LATEOPS_INLINE float inverse_norm(const char* row, int dim) {
-  Vec squares{};
-  read_row<Element>(row, dim, [&](int, Vec x) { squares += x * x; });
-  return 1 / max(kNormFloor, __builtin_sqrtf(sum_lanes(squares)));
+  float result;
+  inverse_norms_of<Element, 1>(&row, dim, &result);
+  return result;
+}
+
+template <class Element>
+void inverse_norms(const char* const* rows, int count, int dim, float* out) {
+  int r = 0;
+  for (; r + 6 <= count; r += 6) inverse_norms_of<Element, 6>(rows + r, dim, out + r);
+  for (; r < count; ++r) out[r] = inverse_norm<Element>(rows[r], dim);
 }
 
 // Turns the gradient of a normalised row into that of the row itself: (g - unit (unit . g)) / |x|.

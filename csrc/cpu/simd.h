@@ -77,6 +77,17 @@ LATEOPS_INLINE T load_part(const void* from, int bytes) {
 
 LATEOPS_INLINE Vec splat(float x) { return x - Vec{}; }
 
+inline int count_nonzero(const uint8_t* bytes, int count) {
+  constexpr uint64_t kOnes = 0x0101010101010101, kLow = 0x7f * kOnes;
+  int found = 0, n = 0;
+  for (; n + 8 <= count; n += 8) {
+    const uint64_t x = load<uint64_t>(bytes + n);
+    found += ((((x & kLow) + kLow) | x) >> 7 & kOnes) * kOnes >> 56;
+  }
+  for (; n < count; ++n) found += bytes[n] != 0;
+  return found;
+}
+
 LATEOPS_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);

@@ -12,7 +12,7 @@ struct Words {
   bool in_place;  // otherwise each row is staged first
   void (*stage)(const char* row, int dim, Vec* to);
   void (*multiply)(const Operands&, int rows, int vectors, Prefetch&);
-  float (*inverse_norm)(const char* row, int dim);
+  void (*inverse_norms)(const char* const* rows, int count, int dim, float* out);
 
   int vectors() const { return whole_vectors(count); }
 };
@@ -26,21 +26,21 @@ void stage_as_floats(const char* row, int dim, Vec* to) {
 template <int ElementBytes>
 void stage_unchanged(const char* row, int dim, Vec* to) {
   for (int left = dim * ElementBytes; left > 0; left -= sizeof(Vec), row += sizeof(Vec))
-    *to++ = load_part(row, min<int>(left, sizeof(Vec)));
+    *to++ = left < int(sizeof(Vec)) ? load_part(row, left) : load(row);
 }
 
 inline Words words_of(const Problem& p) {
   const int dim = int(p.dim);
   if (kHasBFloat16Product && p.dtype == Dtype::kBFloat16)
     return {ceil_div(dim, 2),          2 * dim, dim % 2 == 0, stage_unchanged<2>,
-            multiply<BFloat16Product>, inverse_norm<BFloat16>};
+            multiply<BFloat16Product>, inverse_norms<BFloat16>};
   return with_element(p.dtype, [&]<class Element>(Element) {
     return Words{dim,
                  dim * kElementBytes<Element>,
                  p.dtype == Dtype::kFloat32,
                  stage_as_floats<Element>,
                  multiply<FloatProduct>,
-                 inverse_norm<Element>};
+                 inverse_norms<Element>};
   });
 }
 

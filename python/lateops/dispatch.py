@@ -21,7 +21,12 @@ def run(problem: Problem, backend_name: str) -> Results:
     tensors = problem.tensors
     if q.items or d.items:
         tensors = (*tensors, *(q.items or ()), *(d.items or ()))
-    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    needs_grad = False
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                needs_grad = True
+                break
     if in_forward_mode():
         _refuse_tangents(tensors)
     # The dispatcher costs more than a small call does, and would need a list concatenated.

@@ -71,31 +71,31 @@ def read_side(name: str, value: Any, most_axes: int) -> tuple[Side, bool]:
     single = False
     if isinstance(value, Tensor) and value.is_nested:
         value = _unnest(name, value)
-    if isinstance(value, Packed):
-        side = _read_packed(name, value)
-    elif isinstance(value, (list, tuple)):
-        side = _read_list(name, value)
+    if isinstance(value, (Packed, list, tuple)):
+        side = _read_packed(name, value) if isinstance(value, Packed) else _read_list(name, value)
+        shape = side.values.shape
     else:
         values = as_tensor(name, value)
-        if not 2 <= values.ndim <= most_axes:
+        shape = values.shape
+        if not 2 <= len(shape) <= most_axes:
             shapes = "[L, D] or [N, L, D]" + (" or [Nq, C, L, D]" if most_axes == 4 else "")
-            raise ValueError(f"{name} must have shape {shapes}, got {list(values.shape)}")
-        single = values.ndim == 2
-        values = _with_unit_stride(values[None] if single else values)
-        side = Side(values, None, None, None, values.shape[-2])
+            raise ValueError(f"{name} must have shape {shapes}, got {list(shape)}")
+        single = len(shape) == 2
+        values = _with_unit_stride(values.unsqueeze(0) if single else values)
+        side = Side(values, None, None, None, shape[-2])
     if side.values.dtype not in FLOATS:
         raise TypeError(
             f"{name} must be float32, float16, bfloat16 or float64, got {side.values.dtype}"
         )
     if not 0 <= side.length <= MAX_LENGTH:
         raise ValueError(f"{name} may have 0 to {MAX_LENGTH} tokens per item, got {side.length}")
-    if not 1 <= side.values.shape[-1] <= MAX_DIM:
-        raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {side.values.shape[-1]}")
+    if not 1 <= shape[-1] <= MAX_DIM:
+        raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {shape[-1]}")
     return side, single
 
 
 def _with_unit_stride(values: Tensor) -> Tensor:
-    return values if values.stride(-1) == 1 else values.contiguous()
+    return values if values.stride()[-1] == 1 else values.contiguous()
 
 
 def _unnest(name: str, nested: Any) -> Any:
@@ -144,10 +144,10 @@ def _reconcile(q: Side, d: Side, follows_autocast: bool) -> tuple[Side, Side]:
         raise ValueError(f"d has D = {d.values.shape[-1]}, expected {q.values.shape[-1]} like q")
     if other is not dtype:
         dtype = torch.promote_types(dtype, other)
-    kind = device.type
-    casts = follows_autocast and dtype is not torch.float64 and kind != "meta"
-    if casts and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+    if follows_autocast and dtype is not torch.float64:
+        kind = "cpu" if q.values.is_cpu else "cuda" if q.values.is_cuda else device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
     return _cast(q, dtype), _cast(d, dtype)
 
 

@@ -5,10 +5,10 @@ import importlib
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lateops.arguments import as_int64
 from lateops.backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
 from lateops.backends.native import pack_gradients, pack_problem
 from lateops.problem import MAX, Gradients, Problem, Results
@@ -16,7 +16,8 @@ from lateops.problem import MAX, Gradients, Problem, Results
 MISSING: str | None = None
 INSTRUCTION_SETS: dict[str, Any] = {}  # those this chip runs, best first
 try:
-    INSTRUCTION_SETS = importlib.import_module("lateops._cpu").instruction_sets
+    _module = importlib.import_module("lateops._cpu")
+    INSTRUCTION_SETS = _module.instruction_sets
 except ImportError as error:
     MISSING = f"its CPU module is not built ({error}); install a C++ compiler, then lateops again"
 
@@ -36,7 +37,7 @@ def forward(problem: Problem, results: Results) -> None:
     q, items, addresses = problem.q, problem.d.items, None
     if items and all(map(Tensor.is_contiguous, items)):
         # Concatenating a corpus takes longer than scoring it, so the kernels read it where it lies.
-        addresses = torch.from_numpy(np.fromiter(map(Tensor.data_ptr, items), np.int64, len(items)))
+        addresses = as_int64(list(map(Tensor.data_ptr, items)))
         problem = problem._replace(q=q.concatenated())
     else:
         problem = problem.concatenated()
@@ -54,13 +55,24 @@ def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradien
     pairs: tuple[Tensor | None, ...] = (None, None)
     kernels = upstream.new_empty(2, problem.width) if wanted.mu or wanted.sigma else None
     if problem.options.fold == MAX:
-        out = allocate_gradients(problem, wanted)
+        out = allocate_gradients(problem, wanted, _huge)
         if wanted.d or wanted.d_weight:
             pairs = pairs_by_document(problem)
     else:
-        q_sums = upstream.new_zeros(q.shape) if wanted.q else None
-        out = Gradients(q=q_sums, d=upstream.new_zeros(d.shape) if wanted.d else None)
+        q_sums = _huge(upstream.new_empty(q.shape)).zero_() if wanted.q else None
+        out = Gradients(q_sums, d=_huge(upstream.new_empty(d.shape)).zero_() if wanted.d else None)
     packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
     INSTRUCTION_SETS[instruction_set].backward(*packed, _POOL, torch.get_num_threads())
-    out = out._replace(q=out.q.to(q.dtype) if wanted.q else None, d=out.d.to(d.dtype) if wanted.d else None)
+    out = out._replace(q=_narrowed(out.q, q.dtype), d=_narrowed(out.d, d.dtype))
     return with_kernel_gradients(out, kernels, wanted)
+
+
+def _huge(fresh: Tensor) -> Tensor:
+    _module.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    return fresh
+
+
+def _narrowed(sums: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if sums is None or sums.dtype is dtype:
+        return sums
+    return _huge(torch.empty_like(sums, dtype=dtype)).copy_(sums)

@@ -1,18 +1,23 @@
 """What backends need to set up a backward pass."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from lateops.problem import Gradients, Problem, Side
 
 
-def allocate_gradients(problem: Problem, wanted: Gradients) -> Gradients:
+def allocate_gradients(
+    problem: Problem, wanted: Gradients, prepare: Callable[[Tensor], Tensor] = lambda fresh: fresh
+) -> Gradients:
     """Space for the sides' gradients, of which kernels write every row that is in an item."""
 
     def allocate(side: Side, like: Tensor | None, want: bool) -> Tensor | None:
         if like is None or not want:
             return None
-        return like.new_empty(like.shape) if side.offsets is None else like.new_zeros(like.shape)
+        fresh = prepare(like.new_empty(like.shape))
+        return fresh if side.offsets is None else fresh.zero_()
 
     q, d = problem.q, problem.d
     return Gradients(*map(allocate, (q, q, d, d), problem.tensors, wanted))

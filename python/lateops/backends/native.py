@@ -1,6 +1,5 @@
 """Packs a problem into the structs of csrc/problem.h, for the two compiled modules."""
 
-import math
 import struct
 from typing import Any
 
@@ -20,28 +19,35 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _side_fields(side: Side, addresses: Tensor | None) -> tuple[int, ...]:
+def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, ...]:
     values, offsets, mask, weight, length, _ = side
-    shape, strides, size = values.shape, values.stride(), values.element_size()
+    shape, strides = values.shape, values.stride()
     if offsets is not None:
         count = offsets.shape[0] - 1
         row = strides[0] if addresses is None else shape[1]
         layout = (count, length, shape[0], count, 0, 0, row * size)
     else:
-        count = math.prod(shape[:-2])
-        steps = (strides[0] * size, strides[-3] * size, strides[-2] * size)
-        layout = (count, length, count * length, shape[-3], *steps)
-    pointers = (address(addresses), address(offsets), address(mask), address(weight))
-    return values.data_ptr(), *pointers, *layout
+        group = shape[-3]
+        count = group if len(shape) == 3 else shape[0] * group
+        group_step, item_step, row_step = strides[0] * size, strides[-3] * size, strides[-2] * size
+        layout = (count, length, count * length, group, group_step, item_step, row_step)
+    return (
+        values.data_ptr(),
+        0 if addresses is None else addresses.data_ptr(),
+        0 if offsets is None else offsets.data_ptr(),
+        0 if mask is None else mask.data_ptr(),
+        0 if weight is None else weight.data_ptr(),
+        *layout,
+    )
 
 
 def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = None) -> bytes:
     """`addresses` holds where each document lies, when they are a list of contiguous tensors."""
     q, d, listed, slots, candidates, mu, sigma, options = problem
-    values = q.values
+    values, size = q.values, q.values.itemsize
     return _PROBLEM.pack(
-        *_side_fields(q, None),
-        *_side_fields(d, addresses),
+        *_side_fields(q, size, None),
+        *_side_fields(d, size, addresses),
         address(candidates),
         address(mu),
         address(sigma),
