@@ -1,6 +1,7 @@
 """Drives CMake for the compiled modules. Everything else is in pyproject.toml."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
 
 
 def compiled_modules() -> list[str]:
@@ -18,7 +21,14 @@ def compiled_modules() -> list[str]:
             file=sys.stderr,
         )
         return []
-    return ["_cpu"]
+    if not NVCC:
+        print("lateops: no nvcc, so the cuda backend is left out", file=sys.stderr)
+        return ["_cpu"]
+    version = subprocess.run([NVCC, "--version"], capture_output=True, text=True, check=True).stdout
+    if int(re.findall(r"release (\d+)", version)[0]) < 12:
+        print("lateops: nvcc is older than 12, so the cuda backend is left out", file=sys.stderr)
+        return ["_cpu"]
+    return ["_cpu", "_cuda"]
 
 
 class BuildWithCMake(build_ext):
@@ -29,6 +39,7 @@ class BuildWithCMake(build_ext):
         targets = [extension.name.removeprefix("lateops.") for extension in self.extensions]
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CUDA_COMPILER": NVCC if "_cuda" in targets else "",
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),

@@ -99,15 +99,18 @@ struct Gradients {
 // The pairs that one document takes part in, in rising order.
 struct PairsOfDocument {
   const int64_t* order;
-  int64_t first, step, count;
+  int64_t first, slots, count;
+  bool listed;
 
+  PairsOfDocument() = default;
   LATEOPS_INLINE PairsOfDocument(const Problem& p, const Gradients& g, int64_t id)
-      : order(g.pair_order), first(id), step(p.slots), count(p.listed ? 1 : p.q.count) {
+      : order(g.pair_order), first(id), slots(p.slots), count(p.listed ? 1 : p.q.count), listed(p.listed) {
     if (p.candidates) first = g.pair_starts[id], count = g.pair_starts[id + 1] - first;
   }
   LATEOPS_INLINE int64_t operator[](int64_t n) const {
-    return order ? order[first + n] : first + n * step;
+    return order ? order[first + n] : first + n * slots;
   }
+  LATEOPS_INLINE int64_t query(int64_t n) const { return listed ? (*this)[n] / slots : n; }
 };
 
 }  // namespace lateops

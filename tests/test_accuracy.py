@@ -59,12 +59,12 @@ def test_queries_that_share_a_tile(backend, q_length):
     run(backend, queries=19 if q_length == 1 else 5, slots=2, q_length=q_length, weighted=False)
 
 
-@pytest.mark.parametrize("dim", [1, 2, 7, 48, 128, 129, 300, 768])
+@pytest.mark.parametrize("dim", [1, 2, 7, 48, 128, 129, 300, 776])
 @pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim"])
 def test_dims(backend, op, dim):
     dtype = backend.dtypes[dim % 5 % len(backend.dtypes)]
     shape = {"queries": 1, "slots": 2, "q_length": 3, "d_length": 6}
-    run(backend, op=op, dim=dim, dtype=dtype, normalize=dim % 3 == 0, **shape)
+    run(backend, op=op, dim=min(dim, backend.max_dim), dtype=dtype, normalize=dim % 3 == 0, **shape)
 
 
 @pytest.mark.parametrize("kernels", [0, 1, 21, 64])
@@ -93,7 +93,8 @@ def test_temperatures(backend, temperature):
 def test_large(backend, op, shape, two_threads):
     if backend.simulated:
         pytest.skip("too large to simulate")
-    check(backend, replace(Case(op=op, dtype=backend.dtype, kernels=2), **shape))
+    case = Case(op=op, dtype=backend.dtype, kernels=2, **shape)
+    check(backend, replace(case, dim=min(case.dim, backend.max_dim)))
 
 
 def test_float64_is_served_by_the_reference():

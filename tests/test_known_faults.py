@@ -130,7 +130,7 @@ def test_zero_rows_have_cosine_zero_and_finite_gradients(backend):
 
 def test_long_rows_of_equal_values_keep_the_bound(backend):
     """Rounding errors of a running sum all point one way here."""
-    q = backend.tokens(torch.full((1, 4096), 0.1))
+    q = backend.tokens(torch.full((1, backend.max_dim), 0.1))
     exact = (q.double() @ q.double().T).item()
     assert backend.maxsim(q, q).item() == pytest.approx(exact, rel=2e-5)
 

@@ -100,7 +100,7 @@ void sparse_document_gradient(const Problem& p, const Gradients& g, Threads thre
       const PairsOfDocument pairs(p, g, id);
       for (int64_t n = 0; n < pairs.count; ++n) {
         const int64_t pair = pairs[n];
-        const Item query = p.q.item(pair / p.slots);
+        const Item query = p.q.item(pairs.query(n));
         for (int position = 0; position < query.length; ++position) {
           const int winner = p.winners[pair * p.q.length + position];
           if (winner >= document.length) continue;

@@ -57,7 +57,7 @@ def describe(
         candidates = _read_candidates(candidates, queries, one_query)
     listed, slots = _pair(queries, documents, pairwise, candidates)
     if options.fold == COUNTS:
-        mu, sigma = _read_kernels(mu, sigma, queries.values)
+        mu, sigma = read_kernels(mu, sigma, queries.values)
     problem = Problem(queries, documents, listed, slots, candidates, mu, sigma, options)
 
     drops_slots = pairwise or (one_document and candidates is None)
@@ -240,7 +240,7 @@ def _pair(q: Side, d: Side, pairwise: bool, candidates: Tensor | None) -> tuple[
     return True, d.values.shape[1] if grouped else 1
 
 
-def _read_kernels(mu: Any, sigma: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+def read_kernels(mu: Any, sigma: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     device, dtype = like.device, _real_dtype(like)
     if mu is None or sigma is None:
         default_mu, default_sigma = default_kernels(like, dtype)

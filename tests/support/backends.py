@@ -8,13 +8,15 @@ from unittest import mock
 import torch
 
 import lateops
-from lateops.backends import cpu, triton
+from lateops.backends import cpu, cuda, triton
+from support import emulated_cuda
 
 HAS_GPU = torch.cuda.is_available()
 NAMES = [
     "reference",
     *(f"cpu-{name}" for name in cpu.INSTRUCTION_SETS),
     *([] if triton.MISSING else ["triton"]),
+    *(["cuda"] if (not cuda.MISSING if HAS_GPU else emulated_cuda.IS_POSSIBLE) else []),
 ]
 
 
@@ -26,6 +28,7 @@ class Backend:
     device: str = "cpu"
     simulated: bool = False  # and so thousands of times slower
     dtypes: tuple = (torch.float32, torch.float16, torch.bfloat16)
+    max_dim: int = 4096
 
     def __getattr__(self, op):
         return partial(getattr(lateops, op), backend=self.name)
@@ -48,5 +51,9 @@ def activate(name):
             yield Backend("cpu")
     elif name == "triton":
         yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
+    elif name == "cuda":
+        takes = {"dtypes": (torch.float16, torch.bfloat16), "max_dim": 512}
+        with contextlib.nullcontext() if HAS_GPU else emulated_cuda.emulated():
+            yield Backend(name, "cuda" if HAS_GPU else "cpu", not HAS_GPU, **takes)
     else:
         yield Backend(name)

@@ -10,10 +10,10 @@ from types import ModuleType
 
 import torch
 
-from lateops.backends import cpu, triton
+from lateops.backends import cpu, cuda, triton
 from lateops.problem import Problem
 
-COMPILED = {"cpu": cpu, "triton": triton}
+COMPILED = {"cpu": cpu, "triton": triton, "cuda": cuda}
 NAMES = ("auto", *COMPILED, "reference")
 
 
@@ -23,6 +23,7 @@ def choose(name: str, problem: Problem) -> ModuleType | None:
     if name == "auto":
         if values.dtype is torch.float64 or not (values.is_cpu or values.is_cuda):
             return None
+        # CUDA is only to be preferred where a run on hardware has shown it right and faster.
         backend = cpu if values.is_cpu else triton
         if backend.MISSING and not torch.compiler.is_compiling():
             _warn_once(backend.MISSING)

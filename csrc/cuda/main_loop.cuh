@@ -1,0 +1,157 @@
+// The main loop: rows held in shared memory, times the tiles that the pipeline streams past them.
+#pragma once
+
+#include "slabs.cuh"
+
+namespace lateops::cuda {
+
+// Each warp has 32 held rows. `WarpsDown` warps lie down the rows, and the rest share a tile's columns.
+template <int WarpsDown>
+struct Shape {
+  static constexpr int kWarpsAcross = kWarps / WarpsDown;
+  static constexpr int kRows = 32 * WarpsDown, kWarpColumns = kTileRows / kWarpsAcross;
+  static constexpr int kColumns = kWarpColumns / 4;  // per thread, which also has four rows
+  static constexpr int kResidentBlocks = WarpsDown == 1 ? 4 : 2;  // which bounds the registers
+  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+
+  static LATEOPS_DEVICE int first_row() { return warp() % WarpsDown * 32; }
+  static LATEOPS_DEVICE int first_column() { return warp() / WarpsDown * kWarpColumns; }
+  static LATEOPS_DEVICE int row(int r) { return first_row() + 8 * r + quad(); }
+  static LATEOPS_DEVICE int column(int c) {
+    return first_column() + c / 2 * 8 + 2 * place_in_quad() + c % 2;
+  }
+};
+using Narrow = Shape<1>;
+using Wide = Shape<kWarps>;
+
+// One thread's similarities, with -inf in the columns that are not real.
+template <class S>
+struct Similarities {
+  float s[4][S::kColumns];
+  float column_scales[S::kColumns];
+  int at;  // the position of the tile's first column
+  uint64_t real_columns;
+};
+
+template <class Element>
+LATEOPS_DEVICE float squares(uint32_t word) {
+  const float low = decode(Element{}, word), high = decode(Element{}, word >> 16);
+  return low * low + high * high;
+}
+
+template <class Element, class S>
+class HeldRows {
+ public:
+  // row_at(r) is null for a row of zeros. The whole block calls it.
+  template <class RowAt>
+  LATEOPS_DEVICE HeldRows(char* memory, RowFormat format, const char* anywhere, bool normalize, RowAt row_at)
+      : memory_(memory), dim_(format.dim), normalize_(normalize) {
+    for (int n = 0; n < slab_count(dim_); ++n)
+      fill_slab<S::kRows>(memory + n * S::kSlabBytes, n, format, anywhere, row_at);
+    commit_copies();
+  }
+
+  // Call it once the pipeline has started, so that both wait for memory together.
+  LATEOPS_DEVICE void await() {
+    wait_for_copies<kStages - 1>();
+    sync_block();
+    float sums[4] = {};
+    for (int k = 0; normalize_ && k < dim_; k += 16) {
+      uint32_t a[2][4];
+      load(a, k);
+      LATEOPS_UNROLL
+      for (int r = 0; r < 4; ++r)
+        sums[r] += squares<Element>(a[r / 2][r % 2]) + squares<Element>(a[r / 2][r % 2 + 2]);
+    }
+    LATEOPS_UNROLL
+    for (int r = 0; r < 4; ++r) scales_[r] = normalize_ ? inverse_norm(sum_across<4>(sums[r])) : 1;
+  }
+
+  // Calls use(Similarities) for each tile of the stretch that has a real row.
+  template <class Visits, class Use>
+  LATEOPS_DEVICE void for_each_tile(Pipeline<Visits>& pipeline, const Side& side, const Stretch& stretch, Use use) const {
+    for (int at = stretch.begin; at < stretch.end; at += kTileRows) {
+      Similarities<S> tile;
+      tile.at = at, tile.real_columns = stretch.real_rows(side, at);
+      if (!tile.real_columns) continue;
+      multiply(pipeline, tile);
+      use(tile);
+    }
+  }
+
+ private:
+  static constexpr int kFragments = S::kWarpColumns / 8;
+
+  // The warp's 32 rows at depths [k, k + 16), as two fragments.
+  LATEOPS_DEVICE void load(uint32_t (&a)[2][4], int k) const {
+    const char* slab = memory_ + k / kSlabDepth * S::kSlabBytes;
+    LATEOPS_UNROLL
+    for (int m = 0; m < 2; ++m) load_rows(a[m], slab, S::first_row() + 16 * m, k % kSlabDepth);
+  }
+
+  template <class Visits>
+  LATEOPS_DEVICE void multiply(Pipeline<Visits>& pipeline, Similarities<S>& tile) const {
+    float sums[2][kFragments][4] = {}, column_squares[kFragments] = {};
+    for (int depth = 0; depth < dim_; depth += kSlabDepth) {
+      const char* slab = pipeline.next();
+      LATEOPS_UNROLL
+      for (int k = 0; k < kSlabDepth; k += 16) {
+        if (depth + k >= dim_) break;
+        uint32_t a[2][4], b[kFragments / 2][4];
+        load(a, depth + k);
+        LATEOPS_UNROLL
+        for (int n = 0; n < kFragments / 2; ++n) {
+          const int row = S::first_column() + 16 * n + lane() % 8 + lane() / 16 * 8;
+          load_matrices<false>(b[n], slab + piece_offset(row, k / 8 + lane() / 8 % 2));
+        }
+        LATEOPS_UNROLL
+        for (int n = 0; n < kFragments; ++n) {
+          const uint32_t b0 = b[n / 2][n % 2 * 2], b1 = b[n / 2][n % 2 * 2 + 1];
+          mma(Element{}, sums[0][n], a[0], b0, b1);
+          mma(Element{}, sums[1][n], a[1], b0, b1);
+        }
+        if (!normalize_) continue;
+        LATEOPS_UNROLL
+        for (int w = 0; w < 2 * kFragments; ++w) column_squares[w / 2] += squares<Element>(b[w / 4][w % 4]);
+      }
+    }
+    LATEOPS_UNROLL
+    for (int c = 0; c < S::kColumns; ++c) {
+      tile.column_scales[c] = 1;
+      LATEOPS_UNROLL
+      for (int r = 0; r < 4; ++r) tile.s[r][c] = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
+    }
+    if (normalize_) scale(tile, column_squares);
+    if (~tile.real_columns) hide_masked_columns(tile);
+  }
+
+  LATEOPS_DEVICE void scale(Similarities<S>& tile, const float (&column_squares)[kFragments]) const {
+    LATEOPS_UNROLL
+    for (int n = 0; n < kFragments; ++n) {
+      // Quad g summed the squares of the fragment's column g.
+      const float own = inverse_norm(sum_across<4>(column_squares[n]));
+      LATEOPS_UNROLL
+      for (int c = 2 * n; c < 2 * n + 2; ++c) {
+        tile.column_scales[c] = shuffle(own, 4 * (2 * place_in_quad() + c % 2));
+        LATEOPS_UNROLL
+        for (int r = 0; r < 4; ++r) tile.s[r][c] = tile.s[r][c] * scales_[r] * tile.column_scales[c];
+      }
+    }
+  }
+
+  static LATEOPS_DEVICE void hide_masked_columns(Similarities<S>& tile) {
+    LATEOPS_UNROLL
+    for (int c = 0; c < S::kColumns; ++c) {
+      if (tile.real_columns >> S::column(c) & 1) continue;
+      LATEOPS_UNROLL
+      for (int r = 0; r < 4; ++r) tile.s[r][c] = minus_infinity();
+    }
+  }
+
+  const char* const memory_;
+  const int dim_;
+  const bool normalize_;
+  float scales_[4];
+};
+
+}  // namespace lateops::cuda

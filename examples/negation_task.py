@@ -1,0 +1,87 @@
+"""Generates the task: who likes A and B but not C? Three vocabularies share no attribute."""
+
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+TRAINING = _words("""
+    apples, bananas, cherries, grapes, lemons, mangoes, peaches, plums, carrots, onions, potatoes,
+    spinach, bread, cheese, honey, noodles, rice, soup, pizza, pancakes, coffee, tea, milk, cider,
+    tennis, soccer, rugby, golf, boxing, rowing, skiing, swimming, cycling, archery, fencing, judo,
+    cats, dogs, horses, rabbits, owls, whales, foxes, turtles, bees, wolves, goats, penguins, piano,
+    violin, drums, flute, guitar, trumpet, jazz, opera, blues, chess, poker, puzzles, knitting,
+    painting, pottery, sewing, baking, camping, fishing, hiking, mountains, rivers, deserts, forests,
+    islands, castles, museums, bridges, trains, boats, trucks, rockets, history, physics, poetry,
+    algebra, biology, roses, tulips, oaks, rain, snow, thunder, silver, marble, velvet, ice cream,
+    board games, hot springs, science fiction, rock climbing, olive oil, street food, bird watching,
+    origami, kayaks, pretzels, marmalade, saxophones, calligraphy, hedgehogs, avocados, lighthouses
+""")
+VALIDATION = _words("""
+    pears, figs, garlic, beans, butter, waffles, lemonade, cocoa, hockey, cricket, surfing, karate,
+    sheep, eagles, dolphins, frogs, harp, banjo, reggae, dominoes, weaving, gardening, canyons, lakes,
+    temples, tractors, geology, lilies, fog, copper, silk, fairy tales, maple syrup, road trips,
+    artichokes, badgers, accordions, tapestries, volcanoes, crosswords
+""")
+UNSEEN = _words("""
+    oranges, melons, strawberries, tomatoes, mushrooms, cabbage, yogurt, sushi, curry, chocolate,
+    wine, espresso, baseball, volleyball, sailing, wrestling, skating, yoga, tigers, elephants, ducks,
+    sharks, camels, butterflies, cello, clarinet, ballet, disco, bingo, photography, carpentry,
+    juggling, beaches, caves, glaciers, libraries, windmills, helicopters, submarines, astronomy,
+    chemistry, philosophy, orchids, bamboo, rainbows, bronze, leather, comic books, peanut butter,
+    theme parks, flea markets, ghost stories, zucchini, flamingos, ukuleles, embroidery, dumplings,
+    walruses, scooters, fireworks
+""")
+LIKES = 6  # attributes per document
+
+
+class Query(NamedTuple):
+    wanted: tuple[str, ...]
+    unwanted: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if not self.wanted:
+            return f"who does not like {' or '.join(self.unwanted)}?"
+        return f"who likes {' and '.join(self.wanted)} but not {' or '.join(self.unwanted)}?"
+
+    def holds_for(self, likes: list[str]) -> bool:
+        return set(self.wanted) <= set(likes) and set(self.unwanted).isdisjoint(likes)
+
+
+class Task(NamedTuple):
+    queries: list[str]
+    documents: list[str]
+    relevant: Tensor  # [queries, documents]
+
+
+def _likes(rng: random.Random, vocabulary: list[str], has: list[str], lacks: list[str]) -> list[str]:
+    others = [word for word in vocabulary if word not in has and word not in lacks]
+    return rng.sample(has + rng.sample(others, LIKES - len(has)), LIKES)
+
+
+def generate(
+    rng: random.Random, vocabulary: list[str], count: int, each: int, negation_only: bool = False
+) -> Task:
+    """`count` queries, and 4 * `each` documents made for each: one in four is relevant to it.
+
+    Two of the other three have A, B and also C, and the last has only one of A and B. Relevance is
+    then worked out for every query and document.
+    """
+    queries, people = [], []
+    for n in range(count):
+        a, b, c = rng.sample(vocabulary, 3)
+        queries.append(Query((), (c, a)[: 1 + n % 2]) if negation_only else Query((a, b), (c,)))
+        for _ in range(each):
+            one, other = rng.sample([a, b], 2)
+            kinds = (([a, b], [c]), ([a, b, c], []), ([a, b, c], []), ([one], [other, c]))
+            people += [_likes(rng, vocabulary, *kind) for kind in kinds]
+    rng.shuffle(people)
+    documents = [f"member {rng.randrange(1000)} likes {', '.join(likes)}." for likes in people]
+    relevant = torch.tensor([[query.holds_for(likes) for likes in people] for query in queries])
+    return Task(list(map(str, queries)), documents, relevant)

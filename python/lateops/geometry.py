@@ -1,0 +1,187 @@
+"""Should queries and documents share one projection, or have one each?
+
+A score q^T M d has a positive semidefinite M if they share one, and any M if not. After Sun, Yuan,
+Huang and Han, arXiv 2609.32488; docs/projections.md says which parts are our own reading.
+Matrices may have leading batch axes, except in `sure`.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lateops.arguments import as_integers, as_tensor, require_shape
+from lateops.nn.projection import Projection
+
+Choice = Literal["shared", "dual"]
+
+
+class SharedError(NamedTuple):
+    """The shared fit's squared error, in the three parts that it is the sum of."""
+
+    skew: Tensor
+    negative: Tensor
+    truncated: Tensor
+
+
+class Sure(NamedTuple):
+    choice: Choice
+    statistic: float
+    threshold: float
+
+
+class Cars(NamedTuple):
+    score: float  # positive for dual
+    choice: Choice
+    shared: Projection
+    dual: Projection
+
+    @property
+    def projection(self) -> Projection:
+        return self.dual if self.choice == "dual" else self.shared
+
+
+def _finite(name: str, value: Any) -> Tensor:
+    tensor = as_tensor(name, value)
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} must be finite, got NaN or Inf")
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _check_rank(rank: int, p: int) -> None:
+    if not isinstance(rank, int) or not 1 <= rank <= p:
+        raise ValueError(f"rank must be an int from 1 to p = {p}, got {rank!r}")
+
+
+def _operator(value: Any, rank: int) -> Tensor:
+    M = _finite("M", value)
+    if M.ndim < 2 or M.shape[-1] != M.shape[-2]:
+        raise ValueError(f"M must have shape [..., p, p], got {list(M.shape)}")
+    _check_rank(rank, M.shape[-1])
+    return M
+
+
+def _top_eigenpairs(symmetric: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(symmetric)
+    return values[..., -rank:], vectors[..., -rank:]
+
+
+def _shared_factor(M: Tensor, rank: int) -> Tensor:
+    """P, `[rank, p]`, with the fit P^T P."""
+    values, vectors = _top_eigenpairs((M + M.mT) / 2, rank)
+    return (vectors * values.clamp(min=0).sqrt()[..., None, :]).mT
+
+
+def _dual_factors(M: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """A and B, `[rank, p]`, with the fit A^T B."""
+    left, values, right = torch.linalg.svd(M)
+    root = values[..., :rank, None].sqrt()
+    return left.mT[..., :rank, :] * root, right[..., :rank, :] * root
+
+
+def fit_shared(M: Any, rank: int) -> Tensor:
+    """The nearest positive semidefinite matrix of at most this rank, in the Frobenius norm."""
+    factor = _shared_factor(_operator(M, rank), rank)
+    return factor.mT @ factor
+
+
+def fit_dual(M: Any, rank: int) -> Tensor:
+    """The nearest matrix of at most this rank: the truncated SVD."""
+    left, right = _dual_factors(_operator(M, rank), rank)
+    return left.mT @ right
+
+
+def shared_error(M: Any, rank: int) -> SharedError:
+    """What sharing loses: M's skew part, negative eigenvalues, and positive ones past the rank."""
+    M = _operator(M, rank)
+    values = torch.linalg.eigvalsh((M + M.mT) / 2)
+    negative, truncated = values.clamp(max=0), values[..., :-rank].clamp(min=0)
+    skew = ((M - M.mT) / 2).square().sum((-2, -1))
+    return SharedError(skew, negative.square().sum(-1), truncated.square().sum(-1))
+
+
+def sure(M: Any, rank: int, *, n: int, sigma: float = 1.0) -> Sure:
+    """The SURE rule, for M estimated from n pairs with noise sigma / sqrt(n) in each entry.
+
+    Dual fits have k = rank (2p - rank - 1) / 2 more directions to move in. They are chosen when n
+    times M's energy in those exceeds 2 sigma^2 k.
+    """
+    M = _operator(M, rank)
+    if M.ndim != 2 or not n > 0 or not sigma > 0:
+        raise ValueError(f"expected one matrix and positive n and sigma, got {list(M.shape)}, {n}, {sigma}")
+    basis = _top_eigenpairs((M + M.T) / 2, rank)[1]
+    skew, null = (M - M.T) / 2, torch.eye(len(M)).to(M) - basis @ basis.T
+    statistic = n * (skew - null @ skew @ null).square().sum().item()
+    threshold = sigma**2 * rank * (2 * len(M) - rank - 1)
+    return Sure("dual" if statistic > threshold else "shared", statistic, threshold)
+
+
+@torch.no_grad()
+def cars(
+    q: Any,
+    d: Any,
+    rank: int,
+    *,
+    splits: int = 20,
+    generator: torch.Generator | None = None,
+    groups: Any = None,
+    ridge: float = 1e-3,
+) -> Cars:
+    """Chooses between the two, and fits both, from relevant pairs `q[n]`, `d[n]` of shape `[n, p]`.
+
+    Each split halves the pairs, and asks whether both halves see the same gap between the fits.
+    Pairs with one value in `groups`, such as one query's, stay in one half. `ridge` is relative to
+    the mean variance.
+    """
+    q, d = _finite("q", q), _finite("d", d)
+    if q.ndim != 2:
+        raise ValueError(f"q must have shape [n, p], got {list(q.shape)}")
+    require_shape("d", d, q.shape)
+    _check_rank(rank, q.shape[1])
+    if splits < 1 or not ridge > 0:
+        raise ValueError(f"splits and ridge must be positive, got {splits} and {ridge}")
+    in_first = _halves(groups, len(q), splits, generator, q.device)
+
+    centres = q.mean(0), d.mean(0)
+    q, d = q - centres[0], d - centres[1]
+    whitening = _whitening(torch.cat([q, d]), ridge)
+    q, d = q.to(whitening) @ whitening, d.to(whitening) @ whitening
+
+    total, sizes = q.T @ d, in_first.sum(1)[:, None, None]
+    first = torch.stack([q[half].T @ d[half] for half in in_first])
+    halves = torch.stack([first / sizes, (total - first) / (len(q) - sizes)])
+    one, other = fit_dual(halves, rank) - fit_shared(halves, rank)
+    score = (one * other - (one - other).square() / 4).sum((1, 2)).mean().item()
+
+    def projection(*factors: Tensor) -> Projection:
+        with torch.device("meta"):  # draws no random numbers
+            fitted = Projection(len(whitening), rank, shared=len(factors) == 1)
+        state = {"query_centre": centres[0], "document_centre": centres[1]}
+        fitted.load_state_dict({"weight": torch.stack(factors) @ whitening, **state}, assign=True)
+        return fitted
+
+    M = total / len(q)
+    shared, dual = projection(_shared_factor(M, rank)), projection(*_dual_factors(M, rank))
+    return Cars(score, "dual" if score > 0 else "shared", shared, dual)
+
+
+def _halves(
+    groups: Any, n: int, splits: int, generator: torch.Generator | None, device: torch.device
+) -> Tensor:
+    """`[splits, n]`: which pairs are in the first half."""
+    labels = torch.arange(n) if groups is None else as_integers("groups", groups, None).cpu()
+    require_shape("groups", labels, (n,))
+    distinct, numbers = labels.unique(return_inverse=True)
+    if len(distinct) < 4:
+        raise ValueError(f"cars needs at least 4 pairs, in as many groups, got {len(distinct)}")
+    where = "cpu" if generator is None else generator.device
+    ranks = torch.rand(splits, len(distinct), generator=generator, device=where).argsort(1)
+    return (ranks < len(distinct) // 2).to(device)[:, numbers.to(device)]
+
+
+def _whitening(rows: Tensor, ridge: float) -> Tensor:
+    """One matrix for both sides, so that a shared fit is still one projection of the user's rows."""
+    values, vectors = torch.linalg.eigh(rows.double().T @ rows.double() / len(rows))
+    if not values[-1] > 0:
+        raise ValueError("q and d must vary from pair to pair, got all rows equal")
+    return (vectors * (values.clamp(min=0) + ridge * values.mean()).rsqrt() @ vectors.T).to(rows)

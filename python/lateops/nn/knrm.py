@@ -1,0 +1,121 @@
+"""Kernel pooling as a layer, and the rankers K-NRM and Conv-KNRM."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lateops import ops
+from lateops.arguments import as_mask
+from lateops.layouts import read_kernels
+
+FEATURE_SCALE = 0.01  # keeps sums of logs out of the flat ends of tanh
+NARROWEST_LEARNED = 1e-6
+
+
+class KernelPooling(nn.Module):
+    """`lateops.kernel_pool` with its kernels as buffers, or with `learnable` as parameters.
+
+    They stay in float32 when the model is cast to 16 bits, which could not tell 1 from 0.999.
+    """
+
+    mu: Tensor
+    sigma: Tensor
+
+    def __init__(
+        self,
+        mu: ops.Numbers | None = None,
+        sigma: ops.Numbers | None = None,
+        learnable: bool = False,
+        *,
+        shift: float = 0.0,
+        floor: float = 1e-10,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        device = next((t.device for t in (mu, sigma) if isinstance(t, Tensor)), None)
+        kernels = read_kernels(mu, sigma, torch.empty(0, dtype=torch.float32, device=device))
+        if not kernels[1].is_meta and not (kernels[1] > 0).all():
+            raise ValueError(f"sigma must be positive, got {kernels[1].tolist()}")
+        for name, values in zip(("mu", "sigma"), kernels, strict=True):
+            own = values.detach().clone()
+            setattr(self, name, nn.Parameter(own) if learnable else nn.Buffer(own))
+        self.learnable = learnable
+        self.options: dict[str, Any] = {"shift": shift, "floor": floor, "backend": backend}
+
+    def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        # An optimiser may take a width through zero. Only its square matters.
+        sigma = self.sigma.abs().clamp(min=NARROWEST_LEARNED) if self.learnable else self.sigma
+        return ops.kernel_pool(q, d, *masks, mu=self.mu, sigma=sigma, **{**self.options, **arguments})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KernelPooling":
+        def without_narrowing(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.itemsize >= 4 else tensor.to(moved.device)
+
+        return super()._apply(without_narrowing, recurse)
+
+    def extra_repr(self) -> str:
+        return f"kernels={len(self.mu)}, learnable={self.learnable}"
+
+
+class _Ranker(nn.Module):
+    def __init__(self, pooling: KernelPooling | None, poolings: int) -> None:
+        super().__init__()
+        self.pooling = KernelPooling() if pooling is None else pooling
+        self.linear = nn.Linear(poolings * len(self.pooling.mu), 1)
+        nn.init.uniform_(self.linear.weight, -0.014, 0.014)
+        nn.init.zeros_(self.linear.bias)
+
+    def score(self, features: Tensor) -> Tensor:
+        # Not a matmul, which a 16-bit model or autocast would round, making ties.
+        weighted = FEATURE_SCALE * features * self.linear.weight[0]
+        return torch.tanh(weighted.sum(-1) + self.linear.bias[0])
+
+
+class KNRM(_Ranker):
+    """tanh(w . 0.01 phi + b) on token embeddings, in any layout of `kernel_pool` (Xiong et al. 2017)."""
+
+    def __init__(self, pooling: KernelPooling | None = None) -> None:
+        super().__init__(pooling, 1)
+
+    def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        return self.score(self.pooling(q, d, *masks, **arguments))
+
+
+class ConvKNRM(_Ranker):
+    """K-NRM on every pair of n-gram sizes, for padded token embeddings (Dai et al. 2018).
+
+    An n-gram belongs to its first token, and sees zeros wherever it reaches a masked one.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        filters: int = 128,
+        ngrams: Sequence[int] = (1, 2, 3),
+        pooling: KernelPooling | None = None,
+    ) -> None:
+        super().__init__(pooling, len(ngrams) ** 2)
+        self.convolutions = nn.ModuleList(nn.Conv1d(dim, filters, n) for n in ngrams)
+        self.ngrams = tuple(ngrams)
+
+    def forward(
+        self, q: Tensor, d: Tensor, q_mask: Any = None, d_mask: Any = None, **arguments: Any
+    ) -> Tensor:
+        queries, documents = self._ngrams("q", q, q_mask), self._ngrams("d", d, d_mask)
+        features = [self.pooling(a, b, q_mask, d_mask, **arguments) for a in queries for b in documents]
+        return self.score(torch.cat(features, -1))
+
+    def _ngrams(self, name: str, tokens: Tensor, mask: Any) -> list[Tensor]:
+        if not isinstance(tokens, Tensor) or tokens.is_nested:
+            raise TypeError(f"{name} must be a padded tensor, got {type(tokens).__name__}")
+        if mask is not None:
+            real = as_mask(f"{name}_mask", mask, tokens.shape[:-1], tokens.device)
+            tokens = tokens.where(real[..., None], 0)
+        channels = tokens.unsqueeze(0).flatten(0, -3).mT
+        return [
+            convolve(nn.functional.pad(channels, (0, n - 1))).mT.relu().reshape(*tokens.shape[:-1], -1).contiguous()
+            for n, convolve in zip(self.ngrams, self.convolutions, strict=True)
+        ]

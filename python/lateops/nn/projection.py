@@ -1,0 +1,49 @@
+"""Low-rank projections of queries and documents."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lateops.packed import Packed
+
+Rows = TypeVar("Rows", Tensor, Packed)
+
+
+class Projection(nn.Module):
+    """Maps `[..., dim]` or `Packed` rows to `rank` columns, after subtracting each side's centre.
+
+    With `shared` both sides have one matrix P, and their product is q^T P^T P d. Two matrices can
+    give any form of that rank. The centres are zero unless `lateops.geometry` fitted them.
+    """
+
+    query_centre: Tensor
+    document_centre: Tensor
+
+    def __init__(self, dim: int, rank: int, shared: bool = True) -> None:
+        super().__init__()
+        if not 1 <= rank <= dim:
+            raise ValueError(f"rank must be from 1 to dim = {dim}, got {rank}")
+        self.shared = shared
+        # Dual matrices start equal, so that they start by keeping the encoder's similarities.
+        start = nn.init.orthogonal_(torch.empty(rank, dim))
+        self.weight = nn.Parameter(start.repeat(1 if shared else 2, 1, 1))
+        self.query_centre, self.document_centre = (nn.Buffer(torch.zeros(dim)) for _ in range(2))
+
+    def queries(self, q: Rows) -> Rows:
+        return _project(q, self.query_centre, self.weight[0])
+
+    def documents(self, d: Rows) -> Rows:
+        return _project(d, self.document_centre, self.weight[-1])
+
+    def forward(self, q: Rows, d: Rows) -> tuple[Rows, Rows]:
+        return self.queries(q), self.documents(d)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.weight.shape[2]}, rank={self.weight.shape[1]}, shared={self.shared}"
+
+
+def _project(rows: Rows, centre: Tensor, weight: Tensor) -> Rows:
+    if isinstance(rows, Packed):
+        return Packed(_project(rows.values, centre, weight), rows.offsets, rows.max_length)
+    return nn.functional.linear(rows - centre, weight)

@@ -1,0 +1,125 @@
+"""Sparse vectors and Boolean queries as token sets, which MaxSim then scores exactly.
+
+Index i becomes its b-bit code c(i) in +-1. A query token is (c(i), 1) and a document token
+(c(j), 1 - b), so their product is 1 - 2 Hamming(i, j): 1 for a match, and negative otherwise. Each
+document also gets a zero vector, which wins when nothing matches. docs/sparse.md has the details.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lateops.arguments import as_int64, as_tensor, offsets_of
+from lateops.ops import matches
+from lateops.packed import Packed
+from lateops.problem import MAX_LENGTH
+
+MAX_VOCABULARY = 1 << 32
+
+
+def encode_queries(x: Any, *, signed: bool = True) -> tuple[Packed, Tensor]:
+    """A dense or sparse `[N, V]` matrix as `(tokens, signs)`, with one token per non-zero.
+
+    With documents from `encode_documents`, `signed_maxsim` gives the rows' inner products. For
+    entries that are not negative, `signed=False` puts them in the tokens, and `maxsim` does too.
+    """
+    rows, terms, weights, (count, vocabulary) = _entries(x)
+    return _assemble(rows, _tokens(terms, vocabulary, False), weights, count, signed)
+
+
+def encode_documents(x: Any, *, signed: bool = True) -> tuple[Packed, Tensor]:
+    """The other side of `encode_queries`. Each document ends with its zero vector."""
+    rows, terms, weights, (count, vocabulary) = _entries(x)
+    tokens = torch.nn.functional.pad(_tokens(terms, vocabulary, True), (0, 0, 0, count))
+    weights = torch.nn.functional.pad(weights, (0, count))
+    rows, order = torch.cat([rows, torch.arange(count, device=rows.device)]).sort(stable=True)
+    return _assemble(rows, tokens[order], weights[order], count, signed)
+
+
+def _entries(x: Any) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
+    """Rows, columns and values of the non-zeros, row by row."""
+    if hasattr(x, "tocoo"):  # SciPy's
+        x = x.tocoo()
+        indices = torch.stack([as_tensor("x", axis).long() for axis in (x.row, x.col)])
+        x = torch.sparse_coo_tensor(indices, as_tensor("x", x.data), x.shape, check_invariants=True)
+    x = x if isinstance(x, Tensor) else as_tensor("x", x)
+    if x.ndim != 2 or x.is_complex():
+        raise ValueError(f"x must be a real matrix [N, V], got {x.dtype} {list(x.shape)}")
+    x = x.to_sparse_coo().coalesce()
+    weights = x.values()
+    return x.indices()[0], x.indices()[1], weights if weights.is_floating_point() else weights.float(), x.shape
+
+
+def _tokens(terms: Tensor, vocabulary: int, for_documents: bool) -> Tensor:
+    if not 1 <= vocabulary <= MAX_VOCABULARY:
+        raise ValueError(f"the vocabulary must have 1 to 2^32 terms, got {vocabulary}")
+    bits = max((vocabulary - 1).bit_length(), 1)
+    codes = (terms[:, None] >> torch.arange(bits, device=terms.device) & 1).to(torch.int8) * 2 - 1
+    return torch.nn.functional.pad(codes, (0, 1), value=1 - bits if for_documents else 1)
+
+
+def _assemble(
+    rows: Tensor, tokens: Tensor, weights: Tensor, count: int, signed: bool
+) -> tuple[Packed, Tensor]:
+    tokens = tokens.to(weights.dtype)
+    if not signed:
+        if (weights < 0).any():
+            raise ValueError("signed=False needs entries that are not negative; MaxSim has no signs")
+        tokens = tokens * weights[:, None]
+        weights = torch.ones_like(weights)
+    packed = Packed(tokens, torch.searchsorted(rows, torch.arange(count + 1, device=rows.device)))
+    if packed.max_length > MAX_LENGTH:
+        raise ValueError(f"a row of x may make up to {MAX_LENGTH} tokens, got {packed.max_length}")
+    return packed, weights
+
+
+class Clauses(NamedTuple):
+    """Queries that are sums of OR clauses. The last two are padded to `[Nq, terms]`."""
+
+    terms: Packed
+    weight: Tensor
+    clause: Tensor
+
+
+def encode_clauses(
+    queries: Sequence[Sequence[Mapping[int, float] | Iterable[int]]], vocabulary: int
+) -> Clauses:
+    """Each query is a list of clauses; each clause is terms, or a dict of terms to weights."""
+    terms, weights, numbers, lengths = [], [], [], []
+    for query in queries:
+        before = len(terms)
+        for number, clause in enumerate(query):
+            weighted = clause if isinstance(clause, Mapping) else dict.fromkeys(clause, 1.0)
+            terms += list(map(int, weighted))
+            weights += list(map(float, weighted.values()))
+            numbers += [number] * len(weighted)
+        lengths.append(len(terms) - before)
+    if terms and not 0 <= min(terms) <= max(terms) < vocabulary:
+        raise ValueError(f"terms must be from 0 to {vocabulary - 1}, got {min(terms)} to {max(terms)}")
+    if not all(weight > 0 for weight in weights):
+        raise ValueError(f"a clause's weights must be positive, got {min(weights)}")
+    tokens = _tokens(torch.tensor(terms, dtype=torch.int64), vocabulary, False).float()
+    packed = Packed(tokens, offsets_of(lengths), max(lengths, default=0))
+    real = torch.arange(packed.max_length) < as_int64([0, *lengths])[1:, None]
+    weight, clause = torch.zeros(real.shape, dtype=torch.float64), torch.zeros(real.shape, dtype=torch.int64)
+    weight[real], clause[real] = weight.new_tensor(weights), clause.new_tensor(numbers)
+    return Clauses(packed, weight, clause)
+
+
+def score_clauses(clauses: Clauses, documents: tuple[Packed, Tensor]) -> Tensor:
+    """`[Nq, Nd]`: the sum over clauses of the largest term weight times the document's entry.
+
+    `documents` is what `encode_documents` gave, for entries that are not negative. With weights
+    and entries of 1 this counts satisfied clauses, so a CNF query holds where it counts them all.
+    """
+    tokens, entries = documents
+    if (entries < 0).any():
+        raise ValueError("clauses score documents whose entries are not negative")
+    similarity, index = matches(clauses.terms.to(tokens.values), tokens)
+    found = similarity * entries[tokens.offsets[:-1, None] + index.clamp(min=0)]
+    values = found * clauses.weight.to(found)[:, None]
+    clause = clauses.clause.to(values.device)[:, None].expand_as(values)
+    count = int(clauses.clause.max()) + 1 if clauses.clause.numel() else 0
+    return values.new_zeros(*values.shape[:2], count).scatter_reduce(2, clause, values, "amax").sum(2)
