@@ -12,7 +12,7 @@ from timing import Call, seconds
 
 from lateops.backends import cpu
 
-_FLAGS = {"avx2": ["-mavx2", "-mfma"], "portable": [], "neon": [], "avx512": ["-mavx512f"]}
+_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f"], "avx512_vnni": ["-mavx512f"], "avx512_bf16": ["-mavx512f", "-mavx512bf16"]}
 
 
 def measure(device: str) -> dict[str, float]:
@@ -39,7 +39,7 @@ def _cpu() -> dict[str, float]:
     """torch's own matmul is far from the chip's limit, so this times bare loops."""
     threads, source = torch.get_num_threads(), Path(__file__).with_name("ceilings.cpp")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
-        flags = _FLAGS.get(cpu.instruction_set, ["-mavx512f", "-mavx512bf16"])
+        flags = _FLAGS.get(cpu.instruction_set, [])
         build = ["c++", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", *flags, source]
         subprocess.run([*build, "-o", f"{folder}/loops.so"], check=True)
         loops, found = ctypes.CDLL(f"{folder}/loops.so"), {}

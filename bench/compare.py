@@ -72,8 +72,8 @@ def floor_ms(work: Workload, data: Data, ceilings: dict[str, float]) -> float:
     """The larger of the products' time and that of reading the real tokens once."""
     rows = math.prod(data.d.shape[:-1]) if data.d_mask is None else int(data.d_mask.sum())
     flops = 2 * rows * work.dim * work.shape[2] * (1 if work.grouped else work.shape[0])
-    if work.train and not work.op.endswith(("signed_maxsim",)) and work.op != "maxsim":
-        flops *= 3
+    if work.train and work.op not in ("maxsim", "signed_maxsim"):
+        flops *= 3  # a dense backward pass has a product for each side
     read = rows * work.dim * data.d.element_size() + data.q.nbytes
     return 1e3 * max(flops / ceilings[work.dtype], read / ceilings["bandwidth"])
 
@@ -82,7 +82,7 @@ def compare(
     work: Workload,
     contenders: dict[str, Contender],
     device: str,
-    ceilings: dict[str, float],
+    ceilings: dict[str, float] | None,
     budget: float,
 ) -> dict[str, Any]:
     torch.manual_seed(0)
@@ -106,7 +106,7 @@ def compare(
     for name, timing in race(calls, device, budget).items():
         rows[name] |= timing
 
-    ms, floor = rows["lateops"]["ms"], floor_ms(work, data, ceilings)
+    ms, floor = rows["lateops"]["ms"], floor_ms(work, data, ceilings) if ceilings else 0
     found = {"name": work.name, "work": str(work), "contenders": rows, "roofline": floor / ms}
     if peers := [name for name in calls if not name.startswith("lateops")]:
         best = min(peers, key=lambda name: rows[name]["ms"])

@@ -77,7 +77,7 @@ def main() -> None:
     if args.mode == "sweep":
         from sweep import sweep
 
-        return sweep(chosen)
+        return sweep(chosen, args.device)
     runners = contenders.for_device(args.device)
     if args.peers is not None:
         runners = {n: c for n, c in runners.items() if "lateops" in n or n in args.peers.split(",")}

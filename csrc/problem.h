@@ -13,8 +13,10 @@
 
 namespace lateops {
 
-enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
-enum class Fold : int64_t { kMax, kLogSumExp, kCounts };
+// The last two are search's codes, with a scale per token. Under kSignBits queries are int8, and a
+// document's element k is +1 if bit k % 8 of its byte k / 8 is set, else -1.
+enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16, kInt8, kSignBits };
+enum class Fold : int64_t { kMax, kLogSumExp, kCounts, kCeiling };
 
 constexpr uint16_t kNoWinner = 0xffff;
 constexpr int kMostKernels = 64;
@@ -34,7 +36,7 @@ struct Side {
   const char* const* addresses;  // per item, when the items are separate allocations
   const int64_t* offsets;        // null when padded
   const uint8_t* mask;
-  const float* weight;
+  const float *weight, *scale;
   int64_t count, length, tokens;
   int64_t group_size, group_stride, item_stride, row_stride;  // strides in bytes
 

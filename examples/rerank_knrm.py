@@ -5,7 +5,6 @@ Five folds by query: three train, one picks the step to stop at, and one is scor
 
 import argparse
 import copy
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -128,22 +127,27 @@ def cross_validate(name: str, data: Reranking, steps: int) -> float:
 
 
 def follow_plain_torch(name: str, data: Reranking, steps: int) -> str:
-    """Trains the model beside a plain torch twin, on the same batches."""
-    fused, plain = new_model(name, data), new_model(name, data)
+    """Trains the model beside two plain torch twins, on the same batches.
+
+    One runs free. The other takes the model's weights before each step, since training can amplify
+    any rounding difference: under Conv-KNRM, plain torch in float32 soon leaves its own float64.
+    """
+    models = fused, in_step, free = [new_model(name, data) for _ in range(3)]
     pooling = fused.ranker.get_submodule("pooling")
-    plain.ranker.pooling = PlainPooling(pooling.get_buffer("mu"), pooling.get_buffer("sigma"))
-    trainers = [training_steps(model, data, torch.arange(len(data.queries))) for model in (fused, plain)]
-    times, gap = (list[float](), list[float]()), 0.0
-    for _ in range(steps):
-        losses = []
-        for trainer, taken in zip(trainers, times, strict=True):
+    for twin in (in_step, free):
+        twin.ranker.pooling = PlainPooling(pooling.get_buffer("mu"), pooling.get_buffer("sigma"))
+    trainers = [training_steps(model, data, torch.arange(len(data.queries))) for model in models]
+    records = torch.empty(steps, len(models), 2, dtype=torch.float64)  # the loss, and milliseconds
+    for step in range(steps):
+        in_step.load_state_dict(fused.state_dict())
+        for n, trainer in enumerate(trainers):
             start = time.perf_counter()
-            losses.append(next(trainer))
-            taken.append(1e3 * (time.perf_counter() - start))
-        gap = max(gap, abs(losses[0] - losses[1]))
-    if gap > 1e-3:
-        raise ArithmeticError(f"{name}: the loss left plain torch's by {gap:.2g}")
-    return f"{statistics.median(times[0]):.1f} | {statistics.median(times[1]):.1f} | {gap:.1e}"
+            records[step, n, 0] = next(trainer)
+            records[step, n, 1] = 1e3 * (time.perf_counter() - start)
+    gaps, times = (records[:, :, 0] - records[:, :1, 0]).abs().amax(0), records[:, :, 1].median(0).values
+    if not gaps[1] < 1e-4:
+        raise ArithmeticError(f"{name}: the loss left plain torch's by {gaps[1]:.2g}")
+    return f"{times[0]:.1f} | {times[1]:.1f} | {gaps[1]:.0e} | {gaps[2]:.0e}"
 
 
 def main() -> None:
@@ -154,8 +158,8 @@ def main() -> None:
     data = Reranking(args.folder)
     if len(data.queries) < FOLDS:
         parser.error(f"the folder needs at least {FOLDS} judged queries")
-    print("| Ranker | nDCG@10 | ms per step | in plain torch | largest gap in the loss |")
-    print(f"| BM25 | {data.ndcg(torch.arange(len(data.queries)), data.bm25):.3f} | | | |")
+    print("| Ranker | nDCG@10 | ms per step | in plain torch | loss gap, same weights | running free |")
+    print(f"| BM25 | {data.ndcg(torch.arange(len(data.queries)), data.bm25):.3f} | | | | |")
     for name in RANKERS:
         quality = cross_validate(name, data, args.steps)
         print(f"| {name} | {quality:.3f} | {follow_plain_torch(name, data, min(args.steps, 40))} |", flush=True)

@@ -59,8 +59,13 @@ def load_rows(
     PLAN: tl.constexpr,
 ) -> tl.tensor:
     """Zeros stand in for rows that are not wanted, and for columns past D."""
-    pointers = side.rows + (starts * PLAN.alignment)[:, None] + columns[None, :]
-    return tl.load(pointers, wanted[:, None] & (columns < PLAN.dim)[None, :], 0)
+    rows, inside = side.rows + (starts * PLAN.alignment)[:, None], wanted[:, None] & (columns < PLAN.dim)[None, :]
+    if side.rows.dtype.element_ty == tl.uint8:  # sign bits
+        bits = tl.load(rows + columns[None, :] // 8, inside, 0).to(tl.int32) >> columns[None, :] % 8
+        loaded = tl.where(inside, (bits & 1) * 2 - 1, 0).to(tl.int8)
+    else:
+        loaded = tl.load(rows + columns[None, :], inside, 0)
+    return loaded
 
 
 @triton.jit

@@ -29,6 +29,7 @@ class SideArguments(NamedTuple):
     offsets: Any
     mask: Any
     weight: Any
+    scale: Any  # of codes
     items: int
     length: int
     tokens: int

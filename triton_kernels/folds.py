@@ -1,11 +1,11 @@
 """How tiles of similarities are reduced. Columns that are not real arrive as -inf.
 
-A fold is five functions:
-    start(PLAN)                               the state of a tile's rows, as a tuple
-    update(state, s, at, settings, PLAN)      the state after the columns from position `at` on
-    value(state, k, settings, PLAN)           each row's kth result
-    term(value, settings)                     what a result adds to the score, before its weight
-and either `winner(state, PLAN)`, for the sparse backward, or for the dense one
+A fold is these functions:
+    start(PLAN)                                  the state of a tile's rows, as a tuple
+    update(state, s, at, signs, settings, PLAN)  the state after the columns from position `at` on
+    value(state, k, weights, settings, PLAN)     each row's kth result
+    term(value, settings)                        what a result adds to the score, before its weight
+and, if it has gradients, either `winner(state, PLAN)`, for the sparse backward, or for the dense one
     slopes(s, upstream, values, entries, real, parameters, settings, PLAN)
 which gives the similarities' gradient, and `parameters` with that of the fold's own added.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lateops.problem import COUNTS, LOGSUMEXP, MAX
+from lateops.problem import CEILING, COUNTS, LOGSUMEXP, MAX
 from lateops.triton_kernels.arguments import Settings
 from lateops.triton_kernels.products import INTERPRETED
 
@@ -65,13 +65,13 @@ def _max_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _max_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
 ) -> tl.tuple:
     return (_larger(state[0], _row_max(s)),)
 
 
 @triton.jit
-def _max_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _max_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
     return state[0]
 
 
@@ -87,7 +87,7 @@ def _argmax_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _argmax_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
 ) -> tl.tuple:
     best, best_tile, best_at = state
     here = _row_max(s)
@@ -103,6 +103,35 @@ def _argmax_winner(state: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     return best_at + tl.min(tl.where(losing, PLAN.columns, tl.arange(0, PLAN.columns)[None, :]), 1)
 
 
+# For search: the most that Signed MaxSim could score, if any token within 1 of the best might win.
+
+
+@triton.jit
+def _ceiling_start(PLAN: tl.constexpr) -> tl.tuple:
+    least = _max_start(PLAN)[0]
+    return least, -least, least
+
+
+@triton.jit
+def _ceiling_update(
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tuple:
+    before, lowest, highest = state
+    best = _larger(before, _row_max(s))
+    far, beaten = s < best[:, None] - 1, before < best - 1
+    lowest = tl.minimum(tl.where(beaten, LARGEST, lowest), tl.min(tl.where(far, LARGEST, signs[None, :]), 1))
+    highest = tl.maximum(tl.where(beaten, -LARGEST, highest), tl.max(tl.where(far, -LARGEST, signs[None, :]), 1))
+    return best, lowest, highest
+
+
+@triton.jit
+def _ceiling_value(
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tensor:
+    best, lowest, highest = state
+    return best * tl.where((weights < 0) != (best < 0), lowest, highest)
+
+
 @triton.jit
 def _smooth_start(PLAN: tl.constexpr) -> tl.tuple:
     return tl.full([PLAN.rows], -LARGEST, tl.float32), tl.zeros([PLAN.rows], tl.float32)
@@ -110,7 +139,7 @@ def _smooth_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _smooth_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
 ) -> tl.tuple:
     before, total = state
     best, scale = _larger(before, _row_max(s)), LOG2E / settings.temperature
@@ -119,7 +148,7 @@ def _smooth_update(
 
 
 @triton.jit
-def _smooth_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _smooth_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
     return state[0] + settings.temperature * tl.log(state[1])
 
 
@@ -159,7 +188,7 @@ def _counts_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _counts_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
 ) -> tl.tuple:
     counts = state[0]
     for k in range(PLAN.width):
@@ -168,7 +197,7 @@ def _counts_update(
 
 
 @triton.jit
-def _counts_value(state: tl.tuple, k: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _counts_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
     count = tl.sum(tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, state[0], 0.0), 1)
     return nan_unless(tl.load(settings.sigma + k) > 0, count)
 
@@ -203,6 +232,7 @@ def _counts_slopes(
 
 
 FOLDS = {
+    CEILING: Fold(_ceiling_start, _ceiling_update, _ceiling_value, _unchanged),
     MAX: Fold(_max_start, _max_update, _max_value, _unchanged),
     LOGSUMEXP: Fold(_smooth_start, _smooth_update, _smooth_value, _unchanged, None, _smooth_slopes),
     COUNTS: Fold(_counts_start, _counts_update, _counts_value, _counts_term, None, _counts_slopes),

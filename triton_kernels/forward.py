@@ -40,6 +40,8 @@ def forward_kernel(
     )
     held = hold_queries(q, starts, real, PLAN)
     weights = weighted(q, tokens, real, tl.full([PLAN.rows], 1, tl.float32))
+    if q.scale is not None:
+        q_scales = tl.load(q.scale + tokens, real, 0.0)
     members = (queries - first_query).to(tl.int32)
     first_entries = queries * size(pairing.slots) * size(q.length) + positions
 
@@ -58,21 +60,25 @@ def forward_kernel(
             columns = at + tl.arange(0, PLAN.columns)
             # Masked rows may be loaded: a row only reaches its own column, which is then replaced.
             s = similarities(q, held, d, row_starts(d, start, columns), columns < end, PLAN)[0]
+            if d.scale is not None:
+                s = s * q_scales[:, None] * tl.load(d.scale + token + columns, columns < end, 0.0)[None, :]
             if holes | (at + PLAN.columns > end):
                 s = tl.where(are_real(d, token, columns, columns < end)[None, :], s, float("-inf"))
-            state = fold.update(state, s, at, settings, PLAN)
+            # Loaded only if the fold uses them.
+            signs = weighted(d, token + columns, columns < end, tl.full([PLAN.columns], 1, tl.float32))
+            state = fold.update(state, s, at, signs, settings, PLAN)
 
         has_values = (first < end) | PLAN.scores_empty_documents
         counted = real & has_values
         entries = first_entries + slot * size(q.length)
-        signs = tl.full([PLAN.rows], 1, tl.float32)
+        sign = tl.full([PLAN.rows], 1, tl.float32)
         if fold.winner is not None:
             winner = tl.where(counted, fold.winner(state, PLAN), -1)
-            signs = weighted(d, token + winner, counted, signs)
+            sign = weighted(d, token + winner, counted, sign)
             if winners is not None:
                 tl.store(winners + entries, winner.to(tl.int16), has_entry)
         for k in range(PLAN.width):
-            value = tl.where(counted, fold.value(state, k, settings, PLAN) * signs, 0.0)
+            value = tl.where(counted, fold.value(state, k, weights, settings, PLAN) * sign, 0.0)
             if token_values is not None:
                 kept = nan_unless(q_valid & d_valid, value)
                 tl.store(token_values + entries * PLAN.width + k, kept, has_entry)

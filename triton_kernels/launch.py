@@ -60,7 +60,7 @@ def _strides(values: Tensor) -> tuple[int, ...]:
 
 
 def _side_arguments(side: Side, strides: tuple[int, ...], alignment: int) -> SideArguments:
-    values, offsets, mask, weight, length, _ = side
+    values, offsets, mask, weight, length, _, scale = side
     group, item, row = strides
     group_size = None
     if values.ndim == 4:
@@ -73,9 +73,10 @@ def _side_arguments(side: Side, strides: tuple[int, ...], alignment: int) -> Sid
         offsets,
         None if mask is None else mask.view(torch.uint8),
         weight,
+        scale,
         opaque(side.size),
         opaque(length),
-        opaque(values.numel() // values.shape[-1]),
+        opaque(math.prod(values.shape[:-1])),
         group_size,
         opaque(group // alignment),
         opaque(item // alignment),
@@ -142,7 +143,9 @@ def forward(problem: Problem, results: Results) -> None:
     scores, token_values, winners = results
     if scores is not None and launch.chunks > 1:
         scores = scores.new_empty(launch.chunks, *scores.shape)
-    fold = FOLDS[problem.options.fold] if winners is None and problem.d.weight is None else ARGMAX
+    fold = FOLDS[problem.options.fold]
+    if problem.options.fold == MAX and (winners is not None or problem.d.weight is not None):
+        fold = ARGMAX
     forward_kernel[(launch.programs,)](
         *launch[:3], fold, launch.settings, scores, token_values, winners, launch.plan, **launch.options
     )

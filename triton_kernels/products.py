@@ -20,7 +20,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PLAN: tl.constexpr) -> tl.t
     if a.dtype == tl.float32:
         sums = tl.dot(a, b, sums, input_precision=PLAN.precision)
     else:
-        sums = tl.dot(a, b, sums)
+        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
     return sums
 
 
@@ -66,15 +66,18 @@ def similarities(
     d_wanted: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """A `[rows, columns]` tile of similarities, and the document rows' scales."""
+    """A `[rows, columns]` tile of similarities, and the document rows' inverse norms.
+
+    Products of codes come without their scales.
+    """
     q_starts, q_real, q_rows, q_scales = held
-    s = tl.zeros([PLAN.rows, PLAN.columns], tl.float32)
+    s = tl.zeros([PLAN.rows, PLAN.columns], tl.int32 if q_rows.dtype == tl.int8 else tl.float32)
     squares = tl.zeros([PLAN.columns], tl.float32)
     for at in range(0, PLAN.dim, PLAN.depth):
         columns = at + tl.arange(0, PLAN.depth)
         a = q_rows if PLAN.dim <= PLAN.depth else load_rows(q, q_starts, q_real, columns, PLAN)
         b = load_rows(d, d_starts, d_wanted, columns, PLAN)
-        if PLAN.dim <= LONGEST_RUNNING_SUM:
+        if PLAN.dim <= LONGEST_RUNNING_SUM or q_rows.dtype == tl.int8:
             s = dot(a, tl.trans(b), s, PLAN)
         else:  # an fma, since the compiler would fold a plain sum back into the product
             s = tl.fma(dot(a, tl.trans(b), tl.zeros_like(s), PLAN), tl.full(s.shape, 1, tl.float32), s)
@@ -84,7 +87,7 @@ def similarities(
     if PLAN.normalize:
         d_scales = inverse_norms(squares)
         s = s * q_scales[:, None] * d_scales[None, :]
-    return s, d_scales
+    return s.to(tl.float32), d_scales
 
 
 @triton.jit

@@ -58,7 +58,7 @@ class DenseWorker {
       lanes_.take(at, end);
       if (!lanes_.count) continue;
       for (int lane = 0; g_.d.values && lane < lanes_.count; ++lane)
-        stage_scaled(p_, lanes_.rows[lane], p_.normalize ? lanes_.inverse_norms[lane] : 1,
+        stage_scaled(p_, lanes_.rows[lane], p_.normalize ? lanes_.scales[lane] : 1,
                      query_rows_ + lane * vectors_);
       std::memset(query_sums_, 0, lanes_.count * vectors_ * sizeof(Vec));
       for (int64_t slot = first_slot; slot < p_.slots; ++slot)
@@ -104,7 +104,7 @@ class DenseWorker {
         fold_.slopes(column, upstream_ + v * p_.width, values_ + v, parameters);
         for (int r = 0; r < count; ++r) slopes_[r * stride_ + v] = column[r];
       });
-      auto scale = [&](int r) { return p_.normalize ? rows_.inverse_norms[r] : 1.0f; };
+      auto scale = [&](int r) { return p_.normalize ? rows_.scales[r] : 1.0f; };
       for (int r = 0; r < count; ++r)
         stage_scaled(p_, rows_.rows[r], scale(r), document_rows_ + r * vectors_);
       const int row_bytes = stride_ * sizeof(Vec);

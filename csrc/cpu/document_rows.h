@@ -12,6 +12,7 @@ struct Column {
   Vec* similarities;
   int stride, rows;
   const int* positions;
+  const float* signs;  // the document's, by position
   Prefetch& prefetch;
 
   LATEOPS_INLINE Vec& operator[](int row) const { return similarities[row * stride]; }
@@ -64,8 +65,13 @@ class DocumentRows {
     for (int r = 0; r < taken; ++r) words_at_[r] = rows[r] = d.row(item, positions[r]);
     for (int r = 0; !words_.in_place && r < taken; ++r) {
       Vec* staged = staged_ + r * words_.vectors();
-      words_.stage(rows[r], p_.dim, staged);
+      words_.stage_document(rows[r], p_.dim, staged);
       words_at_[r] = reinterpret_cast<const char*>(staged);
+    }
+    signs_ = d.weight ? d.weight + item.first_token : nullptr;
+    if (d.scale) {
+      const float* given = d.scale + item.first_token;
+      for (int r = 0; r < taken; ++r) scales[r] = given[positions[r]];
     }
     const Span& next = span.real ? span : following;
     next_ = d.row(next.item, next.at);
@@ -88,12 +94,16 @@ class DocumentRows {
       words_.multiply({words_at_, 4, lanes.panel(first), width, similarities_, width, words_.count},
                       count, width, prefetch);
       // After the first product, which has brought the rows into the cache.
-      if (p_.normalize && first == 0) words_.inverse_norms(rows, count, p_.dim, inverse_norms);
+      if (p_.normalize && first == 0) words_.inverse_norms(rows, count, p_.dim, scales);
       for (int v = 0; v < width; ++v) {
-        const Column column{similarities_ + v, width, count, positions, prefetch};
-        if (p_.normalize) {
-          const Vec scales = load(lanes.inverse_norms + (first + v) * kLanes);
-          for (int r = 0; r < column.rows; ++r) column[r] = column[r] * scales * inverse_norms[r];
+        const Column column{similarities_ + v, width, count, positions, signs_, prefetch};
+        const Vec own = load(lanes.scales + (first + v) * kLanes);
+        if (words_.are_codes()) {
+          const Ints excess = load<Ints>(lanes.excess + (first + v) * kLanes);
+          for (int r = 0; r < column.rows; ++r)
+            column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * scales[r];
+        } else if (p_.normalize) {
+          for (int r = 0; r < column.rows; ++r) column[r] = column[r] * own * scales[r];
         }
         use(first + v, column);
       }
@@ -103,7 +113,7 @@ class DocumentRows {
   int count = 0;
   int positions[kBlockRows];
   const char* rows[kBlockRows];
-  float inverse_norms[kBlockRows];
+  float scales[kBlockRows];
 
  private:
   const Problem& p_;
@@ -111,6 +121,7 @@ class DocumentRows {
   Buffer<Vec> staged_;
   const char* words_at_[kBlockRows];
   const char* next_ = nullptr;
+  const float* signs_ = nullptr;
   int next_bytes_ = 0;
   Vec similarities_[kBlockRows * kPanelVectors];
 };

@@ -1,7 +1,7 @@
 // How a column of similarities is reduced. A fold keeps fields() vectors of state per vector of
 // query lanes, and offers:
 //   start, update, merge   build that state, merge taking the state of later rows
-//   value(state, k)        the kth result of each query token
+//   value(state, k, w)     the kth result of each query token, whose weight is w
 //   term(value)            what a result adds to the score, before its weight
 //   slopes                 for the dense backward: replaces similarities by their gradients
 #pragma once
@@ -55,10 +55,43 @@ struct Max : FoldDefaults {
     state[kBest] = max(later[kBest], state[kBest]);
     state[kSum] += later[kSum];
   }
-  Vec value(const Vec* state, int) const {
+  Vec value(const Vec* state, int, Vec) const {
     return state[kSum] != state[kSum] ? state[kSum] : state[kBest];
   }
   Ints winner(const Vec* state) const { return Ints(state[kWinner]); }
+};
+
+// For search: the most that Signed MaxSim could score, if any token within 1 of the best might win.
+struct Ceiling : FoldDefaults {
+  enum { kBest, kLowest, kHighest };  // the last two are signs
+
+  explicit Ceiling(const Problem&) {}
+  int fields() const { return 3; }
+  void start(Vec* state) const {
+    state[kBest] = state[kHighest] = splat(-kInfinity), state[kLowest] = splat(kInfinity);
+  }
+  LATEOPS_INLINE void update(Vec* state, Column column) const {
+    Vec block[3];
+    start(block);
+    for (int r = 0; r < column.rows; ++r) block[kBest] = max(column[r], block[kBest]);
+    const Vec near = max(block[kBest], state[kBest]) - 1;
+    for (int r = 0; r < column.rows; ++r) {
+      const Vec sign = splat(column.signs[column.positions[r]]);
+      block[kLowest] = min(block[kLowest], column[r] < near ? splat(kInfinity) : sign);
+      block[kHighest] = max(block[kHighest], column[r] < near ? splat(-kInfinity) : sign);
+    }
+    merge(state, block);
+  }
+  LATEOPS_INLINE void merge(Vec* state, const Vec* later) const {
+    const Ints beaten = state[kBest] < later[kBest] - 1, idle = later[kBest] < state[kBest] - 1;
+    auto pick = [&](int field, Vec both) { state[field] = beaten ? later[field] : idle ? state[field] : both; };
+    pick(kLowest, min(state[kLowest], later[kLowest]));
+    pick(kHighest, max(state[kHighest], later[kHighest]));
+    state[kBest] = max(later[kBest], state[kBest]);
+  }
+  Vec value(const Vec* state, int, Vec weight) const {
+    return state[kBest] * ((weight < 0) ^ (state[kBest] < 0) ? state[kLowest] : state[kHighest]);
+  }
 };
 
 struct LogSumExp : FoldDefaults {
@@ -81,7 +114,7 @@ struct LogSumExp : FoldDefaults {
                   later[kSum] * exp2((later[kBest] - best) * scale);
     state[kBest] = best;
   }
-  Vec value(const Vec* state, int) const { return state[kBest] + temperature * log(state[kSum]); }
+  Vec value(const Vec* state, int, Vec) const { return state[kBest] + temperature * log(state[kSum]); }
   LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec* values,
                              Vec*) const {
     for (int r = 0; r < column.rows; ++r)
@@ -122,7 +155,7 @@ struct Counts : FoldDefaults {
   void merge(Vec* state, const Vec* later) const {
     for (int k = 0; k < kernels; ++k) state[k] += later[k];
   }
-  Vec value(const Vec* state, int k) const { return state[k]; }
+  Vec value(const Vec* state, int k, Vec) const { return state[k]; }
   LATEOPS_INLINE Vec term(Vec count) const { return log(max(splat(floor), count + shift)); }
   LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec*,
                              Vec* parameters) const {

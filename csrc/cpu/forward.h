@@ -70,7 +70,7 @@ class Scorer {
     for (int k = 0; k < p_.width; ++k) {
       for (int v = 0; v < lanes_.vectors(); ++v) {
         const Vec* state = state_ + v * fold_.fields();
-        store(values_ + v * kLanes, has_values ? fold_.value(state, k) : Vec{});
+        store(values_ + v * kLanes, has_values ? fold_.value(state, k, load(lanes_.weights + v * kLanes)) : Vec{});
         if constexpr (Fold::kHasWinner) store(winners_ + v * kLanes, fold_.winner(state));
       }
       if (Fold::kHasWinner && p_.d.weight && any_real)

@@ -36,7 +36,7 @@ PYBIND11_MODULE(_cpu, module) {
   });
 
   py::dict supported;
-  for (const InstructionSet& set : kInstructionSets)
-    if (set.is_supported()) supported[set.name] = py::cast(set.kernels);
+  for (const InstructionSet& set : supported_instruction_sets())
+    supported[set.name] = py::cast(set.kernels);
   module.attr("instruction_sets") = supported;
 }

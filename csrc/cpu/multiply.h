@@ -2,7 +2,7 @@
 // Rows are read in place through a table of pointers, so documents need no packing.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace lateops::LATEOPS_ISA {
 
@@ -10,8 +10,8 @@ constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 
 // Rows per register tile. Each panel vector and the broadcast take a register too, and past ten
 // rows their pointers no longer fit the integer registers.
-constexpr int tile_rows(int vectors) {
-  const int fitting = (kRegisters - vectors - 1) / vectors;
+constexpr int tile_rows(int vectors, int temporaries = 0) {
+  const int fitting = (kRegisters - vectors - 1 - temporaries) / vectors;
   return fitting < 10 ? fitting : 10;
 }
 
@@ -43,7 +43,8 @@ struct Operands {
 template <class Product, int Vectors, int Rows>
 void multiply_tile(const Operands& o, int first_row, int first_word, Prefetch& prefetch) {
   const char* rows[Rows];
-  Vec sums[Rows][Vectors] = {};
+  using Sums = typename Product::Sums;
+  Sums sums[Rows][Vectors] = {};
   LATEOPS_UNROLL
   for (int r = 0; r < Rows; ++r) rows[r] = o.rows[first_row + r];
   const int64_t row_step = o.row_step, panel_stride = o.panel_stride;
@@ -72,7 +73,7 @@ void multiply_tile(const Operands& o, int first_row, int first_word, Prefetch& p
   LATEOPS_UNROLL
   for (int r = 0; r < Rows; ++r, out += out_stride) {
     LATEOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) out[v] = accumulate ? out[v] + sums[r][v] : sums[r][v];
+    for (int v = 0; v < Vectors; ++v) out[v] = Vec(accumulate ? Sums(out[v]) + sums[r][v] : sums[r][v]);
   }
 }
 
@@ -94,7 +95,7 @@ void multiply(const Operands& o, int rows, int vectors, Prefetch& prefetch) {
   if constexpr (Vectors > 1)
     if (vectors < Vectors) return multiply<Product, Vectors - 1>(o, rows, vectors, prefetch);
   multiply_tiles<Product, Vectors>(o, rows, prefetch,
-                                   std::make_index_sequence<tile_rows(Vectors)>{});
+                                   std::make_index_sequence<tile_rows(Vectors, Product::kTemporaries)>{});
 }
 
 // Calls body(first, count) for panels of even width that cover `vectors`.

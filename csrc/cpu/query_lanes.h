@@ -31,7 +31,7 @@ class QueryLanes {
 
   QueryLanes(const Problem& p, int capacity)
       : capacity(capacity), segments(capacity), rows(capacity), tokens(capacity),
-        positions(capacity), weights(capacity + kLanes), inverse_norms(capacity), p_(p), words_(words_of(p)),
+        positions(capacity), weights(capacity + kLanes), scales(capacity), excess(capacity), p_(p), words_(words_of(p)),
         panels_(capacity / kLanes * words_.count), staged_(kLanes * words_.vectors()) {}
 
   // Takes tokens from the cursor on, up to query `end`, and moves the cursor past them.
@@ -51,13 +51,14 @@ class QueryLanes {
       segments[segment_count++] = segment;
       if (at.position == item.length) at = {at.query + 1};
     }
-    if (p_.normalize && count) {
-      store(inverse_norms + (vectors() - 1) * kLanes, Vec{});
-      words_.inverse_norms(rows, count, p_.dim, inverse_norms);
-    }
+    if (!count) return;
+    store(scales + (vectors() - 1) * kLanes, Vec{});
+    if (p_.normalize) words_.inverse_norms(rows, count, p_.dim, scales);
     for_each_panel(vectors(), [&](int first, int width) {
       for (int v = 0; v < width; ++v) transpose_vector(first + v, panel(first) + v, width);
+      if (words_.are_codes()) measure_excess(first, width);
     });
+    for (int lane = 0; words_.are_codes() && lane < count; ++lane) scales[lane] = p_.q.scale[tokens[lane]];
   }
 
   int vectors() const { return whole_vectors(count); }
@@ -70,13 +71,22 @@ class QueryLanes {
   Buffer<const char*> rows;
   Buffer<int64_t> tokens;
   Buffer<int> positions;
-  Buffer<float> weights, inverse_norms;
+  Buffer<float> weights, scales;  // the scales are inverse norms, or those of codes
+  Buffer<int32_t> excess;         // what the int8 product gives for a row of zeros
 
  private:
+  void measure_excess(int first_vector, int width) {
+    for (int v = 0; v < width; ++v) {
+      Ints sums{};
+      for (int k = 0; k < words_.count; ++k) sums = Int8Product::add(sums, Vec{}, panel(first_vector)[k * width + v]);
+      store(excess + (first_vector + v) * kLanes, sums);
+    }
+  }
+
   void transpose_vector(int vector, Vec* to, int stride) {
     const int row_vectors = words_.vectors(), real = min(count - vector * kLanes, kLanes);
     for (int n = 0; n < real; ++n)
-      words_.stage(rows[vector * kLanes + n], p_.dim, staged_ + n * row_vectors);
+      words_.stage_query(rows[vector * kLanes + n], p_.dim, staged_ + n * row_vectors);
     for (int v = 0; v < row_vectors; ++v) {
       Vec square[kLanes];
       LATEOPS_UNROLL

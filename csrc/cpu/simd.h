@@ -1,5 +1,5 @@
-// Vector types, and everything that differs between instruction sets. The rest of the kernels is
-// written on the compiler's generic vectors, which become SSE2, AVX2, AVX-512 or NEON.
+// Vector types and conversions. Outside this file, products.h and exp2, the kernels are written on
+// the compiler's generic vectors, which become SSE2, AVX2, AVX-512 or NEON.
 #pragma once
 
 #include <cstdint>
@@ -173,23 +173,6 @@ LATEOPS_INLINE Halves to_float16(Vec x) {
   return __builtin_convertvector((x != x ? 0x7e00 : half) | (Bits(x) >> 16 & 0x8000), Halves);
 #endif
 }
-
-// A product multiplies 32-bit words lane by lane and adds the results to `sums`.
-struct FloatProduct {
-  static LATEOPS_INLINE Vec add(Vec sums, Vec a, Vec b) { return sums + a * b; }
-};
-
-#ifdef __AVX512BF16__
-constexpr bool kHasBFloat16Product = true;
-struct BFloat16Product {
-  static LATEOPS_INLINE Vec add(Vec sums, Vec a, Vec b) {
-    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
-  }
-};
-#else
-constexpr bool kHasBFloat16Product = false;
-using BFloat16Product = FloatProduct;
-#endif
 
 // Far-off kernels give subnormal slopes, on which x86 chips are up to a hundred times slower.
 struct FlushSubnormals {

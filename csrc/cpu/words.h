@@ -6,15 +6,19 @@
 
 namespace lateops::LATEOPS_ISA {
 
+using Stage = void (*)(const char* row, int dim, Vec* to);
+
 struct Words {
   int count;      // per row
-  int row_bytes;  // as the user stores it
-  bool in_place;  // otherwise each row is staged first
-  void (*stage)(const char* row, int dim, Vec* to);
+  int row_bytes;  // of a document, as it is stored
+  bool in_place;  // otherwise each of a document's rows is staged first
+  Stage stage_query, stage_document;
   void (*multiply)(const Operands&, int rows, int vectors, Prefetch&);
+  // Null for codes, whose sums are integers and whose scales are given.
   void (*inverse_norms)(const char* const* rows, int count, int dim, float* out);
 
   int vectors() const { return whole_vectors(count); }
+  bool are_codes() const { return !inverse_norms; }
 };
 
 template <class Element>
@@ -29,18 +33,28 @@ void stage_unchanged(const char* row, int dim, Vec* to) {
     *to++ = left < int(sizeof(Vec)) ? load_part(row, left) : load(row);
 }
 
+inline void stage_signs(const char* row, int dim, Vec* to) {
+  constexpr int kBytes = sizeof(Vec) / 8;
+  for (int left = ceil_div(dim, 8); left > 0; left -= kBytes, row += kBytes) {
+    uint64_t bits = 0;
+    if (left < kBytes) std::memcpy(&bits, row, left);
+    else std::memcpy(&bits, row, kBytes);
+    *to++ = expand_signs(bits);
+  }
+}
+
 inline Words words_of(const Problem& p) {
   const int dim = int(p.dim);
+  if (p.dtype == Dtype::kInt8)
+    return {ceil_div(dim, 4), dim, dim % 4 == 0, stage_unchanged<1>, stage_unchanged<1>, multiply<Int8Product>};
+  if (p.dtype == Dtype::kSignBits)
+    return {ceil_div(dim, 4), ceil_div(dim, 8), false, stage_unchanged<1>, stage_signs, multiply<Int8Product>};
   if (kHasBFloat16Product && p.dtype == Dtype::kBFloat16)
-    return {ceil_div(dim, 2),          2 * dim, dim % 2 == 0, stage_unchanged<2>,
+    return {ceil_div(dim, 2), 2 * dim, dim % 2 == 0, stage_unchanged<2>, stage_unchanged<2>,
             multiply<BFloat16Product>, inverse_norms<BFloat16>};
   return with_element(p.dtype, [&]<class Element>(Element) {
-    return Words{dim,
-                 dim * kElementBytes<Element>,
-                 p.dtype == Dtype::kFloat32,
-                 stage_as_floats<Element>,
-                 multiply<FloatProduct>,
-                 inverse_norms<Element>};
+    return Words{dim, dim * kElementBytes<Element>, p.dtype == Dtype::kFloat32, stage_as_floats<Element>,
+                 stage_as_floats<Element>, multiply<FloatProduct>, inverse_norms<Element>};
   });
 }
 

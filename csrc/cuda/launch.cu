@@ -24,7 +24,7 @@ struct Tag {
 
 template <class Body>
 void with_element(const Problem& p, Body body) {
-  if (p.dim > kMaxDim || p.dtype == Dtype::kFloat32)
+  if (p.dim > kMaxDim || (p.dtype != Dtype::kFloat16 && p.dtype != Dtype::kBFloat16))
     throw std::invalid_argument("lateops: the CUDA kernels do not take this D or dtype");
   if (p.dtype == Dtype::kFloat16) body(Float16{});
   else body(BFloat16{});

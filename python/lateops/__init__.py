@@ -1,11 +1,15 @@
 """Fused kernels for late-interaction retrieval, as autograd torch ops."""
 
-from lateops import geometry, nn, reference, sparse
+from lateops import distributed, geometry, nn, reference, sparse
 from lateops.ops import kernel_counts, kernel_pool, matches, maxsim, signed_maxsim, smooth_maxsim
 from lateops.packed import Packed, pack
+from lateops.search.corpus import Corpus
+from lateops.search.streaming import topk
 
 __all__ = [
+    "Corpus",
     "Packed",
+    "distributed",
     "geometry",
     "kernel_counts",
     "kernel_pool",
@@ -17,4 +21,5 @@ __all__ = [
     "signed_maxsim",
     "smooth_maxsim",
     "sparse",
+    "topk",
 ]

@@ -54,7 +54,7 @@ def describe(
             raise ValueError(f'reduce must be "sum" or "mean", got {reduce!r}')
         queries = _weighted_for_mean(queries)
     if candidates is not None:
-        candidates = _read_candidates(candidates, queries, one_query)
+        candidates = read_candidates(candidates, queries, one_query)
     listed, slots = _pair(queries, documents, pairwise, candidates)
     if options.fold == COUNTS:
         mu, sigma = read_kernels(mu, sigma, queries.values)
@@ -215,7 +215,7 @@ def _weighted_for_mean(q: Side) -> Side:
     return Side(q.values, q.offsets, q.mask, weight, q.length, q.items)
 
 
-def _read_candidates(value: Any, q: Side, one_query: bool) -> Tensor:
+def read_candidates(value: Any, q: Side, one_query: bool) -> Tensor:
     candidates = as_integers("candidates", value, q.values.device)
     if one_query and candidates.ndim == 1:
         return candidates[None]

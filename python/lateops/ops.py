@@ -47,7 +47,7 @@ def maxsim(
     `normalize` takes cosines. `reduce="mean"` divides by the number of real query tokens. A
     document with no real token scores `empty_score`.
     """
-    options = _max_options(MAX, normalize, empty_score)
+    options = max_options(MAX, normalize, empty_score)
     problem, axes = describe(
         options, q, d, q_mask, d_mask, pairwise, candidates, q_weight=q_weight, reduce=reduce
     )
@@ -76,7 +76,7 @@ def signed_maxsim(
     """
     if q_sign is None or d_sign is None:
         raise TypeError("q_sign and d_sign must both be given, got None")
-    options = _max_options(MAX, normalize, empty_score)
+    options = max_options(MAX, normalize, empty_score)
     problem, axes = describe(
         options, q, d, q_mask, d_mask, pairwise, candidates, q_sign, d_sign, "sign", reduce
     )
@@ -104,7 +104,7 @@ def smooth_maxsim(
     temperature = as_number("temperature", temperature)
     if not 1e-30 <= temperature <= 1e30:
         raise ValueError(f"temperature must be positive, from 1e-30 to 1e30, got {temperature}")
-    options = _max_options(LOGSUMEXP, normalize, empty_score, temperature)
+    options = max_options(LOGSUMEXP, normalize, empty_score, temperature)
     problem, axes = describe(options, q, d, q_mask, d_mask, pairwise, candidates, reduce=reduce)
     return _drop(run(problem, backend).scores, axes)
 
@@ -186,7 +186,7 @@ def kernel_pool(
     return _drop(run(problem, backend).scores, axes)
 
 
-def _max_options(fold: str, normalize: bool, empty: float, temperature: float = 1.0) -> Options:
+def max_options(fold: str, normalize: bool, empty: float, temperature: float = 1.0) -> Options:
     empty = as_number("empty_score", empty)
     return Options(fold, False, bool(normalize), empty, 0.0, 0.0, temperature)
 

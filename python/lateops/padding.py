@@ -46,3 +46,12 @@ def real_tokens(side: Side) -> Tensor:
     if side.mask is not None:
         return padded(side, side.mask)
     return padded(side, side.values.new_ones(side.values.shape[:-1], dtype=torch.bool))
+
+
+def compacted(side: Side) -> Side:
+    """A copy of the real tokens alone, packed. It waits for the GPU, and keeps gradients."""
+    real = real_tokens(side)
+    offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    kept = real if side.offsets is None else token_numbers(side)[0][real]
+    weight = None if side.weight is None else side.weight[kept]
+    return Side(side.values[kept], offsets, None, weight, side.length)

@@ -12,6 +12,7 @@ NORM_FLOOR = 1e-12
 
 # How a query token's similarities are reduced. Native code numbers them in this order.
 MAX, LOGSUMEXP, COUNTS = FOLDS = ("max", "logsumexp", "counts")
+CEILING = "ceiling"  # search's bound on Signed MaxSim, which no op offers
 
 
 class Side(NamedTuple):
@@ -28,6 +29,8 @@ class Side(NamedTuple):
     length: int
     # A list that has not been concatenated. `values` then only gives shape, dtype and device.
     items: list[Tensor] | None = None
+    # Only in search, whose values are codes: int8, or for documents also sign bits packed in uint8.
+    scale: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -125,15 +128,20 @@ def check_contents(problem: Problem) -> None:
     for name, side in (("q", problem.q), ("d", problem.d)):
         if side.offsets is not None and side.items is None:
             check_offsets(name, side.offsets, side.values.shape[0], side.length)
-    if problem.candidates is not None and problem.candidates.numel():
-        lowest, highest = map(int, torch.aminmax(problem.candidates))
-        if lowest < -1 or highest >= problem.d.size:
-            raise ValueError(
-                f"candidates must lie between -1 and {problem.d.size - 1}, "
-                f"got {lowest if lowest < -1 else highest}"
-            )
+    if problem.candidates is not None:
+        check_candidates(problem.candidates, problem.d.size)
     if problem.sigma is not None and not all(sigma > 0 for sigma in problem.sigma.tolist()):
         raise ValueError(f"sigma must be positive, got {problem.sigma.tolist()}")
+
+
+def check_candidates(candidates: Tensor, documents: int) -> None:
+    if candidates.numel():
+        lowest, highest = map(int, torch.aminmax(candidates))
+        if lowest < -1 or highest >= documents:
+            raise ValueError(
+                f"candidates must lie between -1 and {documents - 1}, "
+                f"got {lowest if lowest < -1 else highest}"
+            )
 
 
 def check_offsets(name: str, offsets: Tensor, tokens: int, max_length: int) -> None:

@@ -35,8 +35,8 @@ def _device_refusal(index: int) -> str | None:
 
 def declines(problem: Problem) -> str | None:
     values = problem.q.values
-    if values.dtype is torch.float32:
-        return 'it takes float16 and bfloat16; "triton" takes float32'
+    if values.dtype is not torch.bfloat16 and values.dtype is not torch.float16:
+        return f'it takes float16 and bfloat16, got {values.dtype}; "triton" takes that'
     if torch.compiler.is_compiling():  # the op asks again when it runs
         return None
     if values.shape[-1] > _module().MAX_DIM:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lateops.problem import FOLDS, Gradients, Problem, Results, Side
+from lateops.problem import CEILING, FOLDS, Gradients, Problem, Results, Side
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4}
+FOLD_NUMBERS = {fold: n for n, fold in enumerate((*FOLDS, CEILING))}
 
-_SIDE = "5P7q"
+_SIDE = "6P7q"
 _PROBLEM = struct.Struct(_SIDE + _SIDE + "3P7q4d3P")
 _GRADIENTS = struct.Struct("8P")
 
@@ -20,7 +21,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, ...]:
-    values, offsets, mask, weight, length, _ = side
+    values, offsets, mask, weight, length, _, scale = side
     shape, strides = values.shape, values.stride()
     if offsets is not None:
         count = offsets.shape[0] - 1
@@ -37,6 +38,7 @@ def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, 
         0 if offsets is None else offsets.data_ptr(),
         0 if mask is None else mask.data_ptr(),
         0 if weight is None else weight.data_ptr(),
+        0 if scale is None else scale.data_ptr(),
         *layout,
     )
 
@@ -44,7 +46,7 @@ def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, 
 def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = None) -> bytes:
     """`addresses` holds where each document lies, when they are a list of contiguous tensors."""
     q, d, listed, slots, candidates, mu, sigma, options = problem
-    values, size = q.values, q.values.itemsize
+    values, size = q.values, q.values.itemsize  # both kinds of code take one byte
     return _PROBLEM.pack(
         *_side_fields(q, size, None),
         *_side_fields(d, size, addresses),
@@ -56,8 +58,8 @@ def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = 
         listed,
         options.normalize,
         problem.width,
-        DTYPES[values.dtype],
-        FOLDS.index(options.fold),
+        DTYPES[d.values.dtype],
+        FOLD_NUMBERS[options.fold],
         options.empty_score,
         options.shift,
         options.floor,

@@ -1,0 +1,1 @@
+"""Adapters for other libraries' public hooks. None of them imports its host until it must."""

@@ -1,0 +1,1 @@
+"""Top-k search: `topk` over tensors, and `Corpus`."""
