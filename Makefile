@@ -1,5 +1,97 @@
-# Each target does its own set-up, in .venv. README.md says what they are for.
+# Every target does its own set-up. docs/architecture.md says what each one checks.
 PYTHON ?= python3
-VENV := .venv
-BIN := $(VENV)/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(PATH):$(BIN)
+PIP := -m pip install --quiet
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses=8 $(PYTEST_FLAGS)
+NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
+CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# The versions that the oldest and the newest supported torch bring.
+TRITON_VERSIONS := 3.6.0 3.9.0
+# The shared suite, without its slowest parts.
+SMALL_SUITE := tests/test_accuracy.py tests/test_known_faults.py tests/test_layouts.py tests/test_errors.py \
+	tests/test_search.py tests/test_memory.py -k "not test_large and not two_to_the_31 and not 65535"
+
+.PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
+	test-gpu gpu-wheels bench lint format
+
+demo: .venv/built
+	$(BIN)/python bench/demo.py
+
+test: test-suite test-triton test-sanitizers
+
+test-suite: .venv/built .venv/extras
+	$(PYTEST) -k "not triton"
+
+test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
+	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version $(PYTEST) -k triton || exit; done
+
+test-sanitizers: .venv/built .venv/extras
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys --backends=cuda,cpu-avx512_bf16,cpu-avx2,cpu-neon $(SMALL_SUITE)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/built .venv/extras
+	$(PYTEST) --backends=neon $(SMALL_SUITE)
+
+test-full:
+	$(MAKE) test test-arm test-hosts test-packaging PYTEST_FLAGS=--full
+
+# PyLate pins torch 2.11 and sentence-transformers 5.3, so this is also the oldest torch's run.
+test-hosts: .venv-hosts/built
+	.venv-hosts/bin/pytest -q -n auto --maxprocesses=8 -k "not triton and not cuda and not install"
+
+test-packaging: .venv/built .venv/extras .venv-hosts/built
+	tests/packaging.sh
+
+# For a GPU machine that has torch, Triton, pytest and the build tools, and perhaps no network.
+# Peers are used if they are installed, or if `make gpu-wheels` has put them in .whl.
+GPU_RUN := PYTHONPATH=$(CURDIR)/build/gpu:$$PYTHONPATH PYTHONUNBUFFERED=1
+RESULTS ?= bench/results
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU was found'"
+	$(PYTHON) $(PIP) --no-index --no-deps --no-build-isolation --upgrade --target build/gpu . $(wildcard .whl/*.whl)
+	$(GPU_RUN) $(PYTHON) -P -m lateops check
+	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n auto --maxprocesses=12 --require-gpu --backends=triton,cuda
+	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n 6 tests/test_gpu.py tests/test_torch.py -k "not cpu and not triton and not cuda"
+	$(GPU_RUN) tests/compute_sanitizer.sh $(PYTHON)
+	$(GPU_RUN) $(PYTHON) bench/run.py --minutes=3 --budget=0.1 --json=$(RESULTS)/gpu.json
+	$(GPU_RUN) $(PYTHON) bench/corpus.py --json=$(RESULTS)/gpu-corpus.json
+
+gpu-wheels:
+	$(PYTHON) -m pip download --no-deps -d .whl late-interaction-kernels flash-maxsim
+
+bench: .venv/built .venv/extras
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python bench/run.py
+
+lint: .venv/built .venv/extras
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	rm -rf build/typed && mkdir -p build/typed && cp -r python/lateops build/typed && cp -r triton_kernels build/typed/lateops
+	MYPYPATH=build/typed:examples $(BIN)/mypy build/typed/lateops bench examples setup.py
+
+format: .venv/extras
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+.venv/bin/python .venv-hosts/bin/python:
+	$(PYTHON) -m venv $(@:%/bin/python=%)
+	$@ $(PIP) "pip>=25.1"
+
+.venv/built: pyproject.toml $(NATIVE) | .venv/bin/python
+	$(BIN)/python $(PIP) --no-compile -e .
+	touch $@
+
+.venv/extras: pyproject.toml | .venv/bin/python
+	$(BIN)/python $(PIP) --no-compile --group test --group lint --group examples --group bench
+	touch $@
+
+# Triton 3.6's interpreter needs NumPy below 2.4.
+.venv/triton-%: | .venv/bin/python
+	$(BIN)/python $(PIP) --no-compile --no-deps --target $@ triton==$* "numpy<2.4"
+
+.venv-hosts/built: pyproject.toml $(NATIVE) $(shell find python triton_kernels -name '*.py') | .venv-hosts/bin/python
+	.venv-hosts/bin/python $(PIP) --no-compile torch==2.11.0 pylate==1.6.0 colpali-engine --group test .
+	touch $@

@@ -34,7 +34,8 @@ extern "C" double multiply_float32(int steps) {
 
 extern "C" double multiply_bfloat16(int steps) {
 #ifdef __AVX512BF16__
-  return repeat(steps, 4, [](Vec sum, Vec x) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
+  return repeat(steps, 4,
+                [](Vec sum, Vec x) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
 #else
   return multiply_float32(steps);
 #endif

@@ -12,7 +12,12 @@ from timing import Call, seconds
 
 from lateops.backends import cpu
 
-_FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f"], "avx512_vnni": ["-mavx512f"], "avx512_bf16": ["-mavx512f", "-mavx512bf16"]}
+_FLAGS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f"],
+    "avx512_vnni": ["-mavx512f"],
+    "avx512_bf16": ["-mavx512f", "-mavx512bf16"],
+}
 
 
 def measure(device: str) -> dict[str, float]:
@@ -40,16 +45,18 @@ def _cpu() -> dict[str, float]:
     threads, source = torch.get_num_threads(), Path(__file__).with_name("ceilings.cpp")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
         flags = _FLAGS.get(cpu.instruction_set, [])
-        build = ["c++", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", *flags, source]
+        build = ["c++", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", *flags, str(source)]
         subprocess.run([*build, "-o", f"{folder}/loops.so"], check=True)
         loops, found = ctypes.CDLL(f"{folder}/loops.so"), {}
         for dtype in ("float32", "bfloat16"):
             loop = getattr(loops, f"multiply_{dtype}")
             loop.restype = ctypes.c_double
-            everywhere = partial(pool.map, loop, [3_000_000] * threads)
-            found[dtype] = _best(sum(everywhere()), lambda run=everywhere: sum(run()), "cpu")
+            run = partial(lambda f: sum(pool.map(f, [3_000_000] * threads)), loop)
+            found[dtype] = _best(run(), run, "cpu")
         loops.read_memory.argtypes = ctypes.c_void_p, ctypes.c_int64
         parts = torch.ones(threads, (1 << 27) // threads)
-        read = partial(pool.map, lambda part: loops.read_memory(part.data_ptr(), part.nbytes), parts)
+        read = partial(
+            pool.map, lambda part: loops.read_memory(part.data_ptr(), part.nbytes), parts
+        )
         bandwidth = _best(parts.nbytes, lambda: list(read()), "cpu")
     return found | {"float16": found["float32"], "bandwidth": bandwidth}

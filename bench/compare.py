@@ -34,11 +34,17 @@ def _verify(name: str, work: Workload, result: Tensor, expected: Tensor) -> None
     if rounds and work.op not in ("maxsim", "smooth_maxsim"):
         return  # rounding changes winners and exact matches, by any amount
     error = (result[:1, :16].detach() - expected).abs() / (1 + expected.abs())
-    if not error.max() < (2e-2 if rounds else 1e-3 if work.op.startswith("kernel") else 5e-5 * math.sqrt(work.shape[2])):
+    if not error.max() < (
+        2e-2
+        if rounds
+        else 1e-3
+        if work.op.startswith("kernel")
+        else 5e-5 * math.sqrt(work.shape[2])
+    ):
         raise ArithmeticError(f"not exact: off by {error.max():.2g}")
 
 
-def _step(call: Call, data: Data, train: bool) -> Call:
+def step(call: Call, data: Data, train: bool) -> Call:
     if not train:
         return call
     leaves = data.leaves
@@ -56,14 +62,16 @@ def _prepare(
 ) -> tuple[Call, dict[str, float]] | None:
     """The contender's fastest setting, with its first-call time and memory."""
     device = expected.device.type
-    by_copy = [[_step(call, data, work.train) for call in contender(work, data)] for data in copies]
+    by_copy = [[step(call, data, work.train) for call in contender(work, data)] for data in copies]
     settings = [in_turn(list(calls)) for calls in zip(*by_copy, strict=True)]
     if not settings:
         return None
     first = seconds(lambda: _verify(name, work, by_copy[0][0](), expected), device)
     best = settings[0]
     if len(settings) > 1:
-        best = min(settings, key=lambda call: min(seconds(call, device) for _ in range(1 + (first < 0.5))))
+        best = min(
+            settings, key=lambda call: min(seconds(call, device) for _ in range(1 + (first < 0.5)))
+        )
         _verify(name, work, by_copy[0][settings.index(best)](), expected)
     return best, {"first_ms": first * 1e3, "peak_mb": peak_bytes(best, device) / 1e6}
 
@@ -91,7 +99,9 @@ def compare(
     data = copies[0]
     work = replace(work, shape=(len(data.q), data.d.shape[-3], data.q.shape[1], data.d.shape[-2]))
     if device == "cuda" and not work.folder:
-        copies += [make_data(work, device) for _ in range(min(int(GPU_CACHE_BYTES / data.d.nbytes), 7))]
+        copies += [
+            make_data(work, device) for _ in range(min(int(GPU_CACHE_BYTES / data.d.nbytes), 7))
+        ]
     expected = _expected(work, data)
 
     calls, rows = {}, dict[str, dict[str, Any]]()
@@ -114,5 +124,11 @@ def compare(
         reached = rows[named]["ms"] / ms
         found |= {"best_peer": best, "ratio": rows[best]["ms"] / ms}
         found |= {"target": work.target, "target_peer": named, "target_ratio": reached}
-        found["met"] = "yes" if reached >= work.target else "at the ceiling" if floor / ms >= SHARE_OF_CEILING else "no"
+        found["met"] = (
+            "yes"
+            if reached >= work.target
+            else "at the ceiling"
+            if floor / ms >= SHARE_OF_CEILING
+            else "no"
+        )
     return found

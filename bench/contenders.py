@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import plain_torch
 import torch
@@ -23,7 +24,8 @@ Contender = Callable[[Workload, Data], Iterator[Call]]
 
 
 def ours(backend: str, work: Workload, data: Data) -> Iterator[Call]:
-    d, mask, extra = data.d, data.d_mask, dict(data.extra)
+    d: Any = data.d
+    mask, extra = data.d_mask, dict(data.extra)
     if work.form in ("packed", "list"):
         if "d_sign" in extra:
             extra["d_sign"] = extra["d_sign"][mask]
@@ -76,7 +78,9 @@ def sentence_transformers(work: Workload, data: Data) -> Iterator[Call]:
     if _is_plain_maxsim(work) and not work.grouped:
         from sentence_transformers.util import maxsim
 
-        d, mask = (data.documents(), None) if work.form in ("packed", "list") else (data.d, data.d_mask)
+        d, mask = (
+            (data.documents(), None) if work.form in ("packed", "list") else (data.d, data.d_mask)
+        )
         yield partial(maxsim, data.q, d, None, mask)
 
 
@@ -84,17 +88,17 @@ def maxsim_cpu(work: Workload, data: Data) -> Iterator[Call]:
     if _is_plain_maxsim(work) and work.dtype == "float32" and not (work.grouped or work.train):
         import maxsim_cpu as peer
 
+        name = "maxsim_scores" if data.d_mask is None else "maxsim_scores_variable"
         # It crashes the process on some shapes, so another process tries this one first.
-        q, d = (f"numpy.ones({tuple(t.shape)}, 'f')" for t in (data.q[0], data.d[:64]))
-        trial = f"maxsim_scores({q}, {d})" if data.d_mask is None else f"maxsim_scores_variable({q}, list({d}))"
-        command = [sys.executable, "-c", f"import maxsim_cpu, numpy; maxsim_cpu.{trial}"]
-        if (child := subprocess.run(command, capture_output=True)).returncode or child.stderr:
+        ones = [f"numpy.ones({tuple(t.shape)}, 'f')" for t in (data.q[0], data.d[:64])]
+        documents = ones[1] if data.d_mask is None else f"list({ones[1]})"
+        trial = f"import maxsim_cpu, numpy; maxsim_cpu.{name}({ones[0]}, {documents})"
+        child = subprocess.run([sys.executable, "-c", trial], capture_output=True)
+        if child.returncode or child.stderr:
             raise RuntimeError(f"crashes or warns on this shape (exit status {child.returncode})")
-        if data.d_mask is None:
-            score, d = peer.maxsim_scores, data.d.numpy()
-        else:
-            score, d = peer.maxsim_scores_variable, [rows.numpy() for rows in data.documents()]
-        yield lambda: torch.stack([torch.from_numpy(score(query, d)) for query in data.q.numpy()])
+        score, queries = getattr(peer, name), data.q.numpy()
+        d = data.d.numpy() if data.d_mask is None else [rows.numpy() for rows in data.documents()]
+        yield lambda: torch.stack([torch.from_numpy(score(query, d)) for query in queries])
 
 
 def late_interaction_kernels(work: Workload, data: Data) -> Iterator[Call]:

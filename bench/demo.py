@@ -15,7 +15,7 @@ DEMO = [
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     contenders = {name: c for name, c in for_device(device).items() if name in ("lateops", "eager")}
-    print(f"On {device}. Each result is checked against the reference in float64 before it is timed.\n")
+    print(f"On {device}. Each result is first checked against the reference, in float64.\n")
     print(f"{'':16}{'lateops':>22}{'eager torch':>22}{'speed-up':>10}")
     for work in DEMO:
         row = compare(work, contenders, device, None, budget=0.5)

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize as unit
 
 
-def fold(op: str, s: Tensor, d_mask: Tensor | None, extra: dict[str, Any], axis: int = -1) -> Tensor:
+def fold(
+    op: str, s: Tensor, d_mask: Tensor | None, extra: dict[str, Any], axis: int = -1
+) -> Tensor:
     """Scores from similarities `[Nq, C, Lq, Ld]`, or with `axis=-2` from `[Nq, C, Ld, Lq]`."""
     hidden = None if d_mask is None else ~d_mask.unsqueeze(-3 - axis)
     if op.startswith("kernel"):
@@ -15,12 +17,18 @@ def fold(op: str, s: Tensor, d_mask: Tensor | None, extra: dict[str, Any], axis:
         counts = (heights if hidden is None else heights * ~hidden[..., None]).sum(axis - 1)
         return counts if op == "kernel_counts" else counts.clamp(min=1e-10).log().sum(-2)
     if hidden is not None:
-        s = s.masked_fill(hidden, -torch.inf) if s.requires_grad else s.masked_fill_(hidden, -torch.inf)
+        s = (
+            s.masked_fill(hidden, -torch.inf)
+            if s.requires_grad
+            else s.masked_fill_(hidden, -torch.inf)
+        )
     if op == "smooth_maxsim":
         return 0.1 * (s.float() / 0.1).logsumexp(axis).sum(-1)
     if op == "maxsim":
         # The backward pass of max is the faster one, and the forward pass of amax.
-        return (s.max(axis).values if s.requires_grad else s.amax(axis)).sum(-1, dtype=torch.float32)
+        return (s.max(axis).values if s.requires_grad else s.amax(axis)).sum(
+            -1, dtype=torch.float32
+        )
     best, index = s.max(axis)
     signs = extra["d_sign"].expand(len(s), -1, -1).gather(-1, index)
     return (best * signs * extra["q_sign"][:, None]).sum(-1)
@@ -53,7 +61,10 @@ def chunked(
         part = slice(n * step, (n + 1) * step)
         mask, own = None if d_mask is None else d_mask[part], dict(extra)
         if op == "signed_maxsim":
-            own |= {"d_sign": extra["d_sign"][part], "q_sign": extra["q_sign"][part if grouped else ...]}
+            own |= {
+                "d_sign": extra["d_sign"][part],
+                "q_sign": extra["q_sign"][part if grouped else ...],
+            }
         rows, queries = _prepared(op, rows, extra), q[part] if grouped else q
         if grouped and documents_first:
             s = (rows.flatten(1, 2) @ queries.mT).unflatten(1, rows.shape[1:3])

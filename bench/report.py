@@ -5,25 +5,18 @@ from typing import Any
 Row = dict[str, Any]
 
 
-def rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: rounded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(rounded, value))
-    return float(f"{value:.4g}") if isinstance(value, float) else value
-
-
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def heading(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    ceilings = run["ceilings"]
-    return (
-        f"{run['hardware']}; {versions}. Measured ceilings: {ceilings['float32'] / 1e9:,.0f} GFLOP/s "
-        f"in float32, {ceilings['bfloat16'] / 1e9:,.0f} in bfloat16, {ceilings['bandwidth'] / 1e9:,.0f} GB/s."
-    )
+    text = f"{run['hardware']}; {versions}."
+    if "ceilings" not in run:
+        return text
+    single, half, read = (run["ceilings"][k] / 1e9 for k in ("float32", "bfloat16", "bandwidth"))
+    compute = f"{single:,.0f} GFLOP/s in float32, {half:,.0f} in bfloat16"
+    return f"{text} Measured ceilings: {compute}, and {read:,.0f} GB/s."
 
 
 def details(row: Row) -> str:
@@ -55,5 +48,15 @@ def table(rows: list[Row]) -> str:
         peer_ms = figure(row["contenders"][peer]["ms"])
         return [*own, f"{peer_ms} {peer}", f"**{row['ratio']:.1f}x**", target, row["met"]]
 
-    header = ["Workload", "Shape", "ms", "Roofline", "Peak MB", "Fastest peer, ms", "Ratio", "Target", "Met"]
+    header = [
+        "Workload",
+        "Shape",
+        "ms",
+        "Roofline",
+        "Peak MB",
+        "Fastest peer, ms",
+        "Ratio",
+        "Target",
+        "Met",
+    ]
     return markdown(header, list(map(cells, rows)))

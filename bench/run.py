@@ -1,18 +1,15 @@
 """Times lateops beside its peers, on the GPU if there is one. docs/benchmarks.md has the method."""
 
 import argparse
-import json
-import platform
 import sys
 import time
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import ceilings
 import contenders
+import record
 import report
 import torch
 import workloads
@@ -20,14 +17,16 @@ from compare import compare
 from tqdm import tqdm
 from workloads import Workload
 
-from lateops.backends import cpu
-
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", nargs="?", default="targets", choices=["targets", "shape", "random", "sweep"])
+    parser.add_argument(
+        "mode", nargs="?", default="targets", choices=["targets", "shape", "random", "sweep"]
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", help="run the workloads whose names hold any of these words,like,so")
+    parser.add_argument(
+        "--only", help="run the workloads whose names hold any of these words,like,so"
+    )
     parser.add_argument("--peers", help="these peers only, comma-separated")
     parser.add_argument("--folder", type=Path, help="add search over this BEIR folder")
     parser.add_argument("--json", type=Path, help="save here, after each workload")
@@ -40,7 +39,9 @@ def parse() -> argparse.Namespace:
     shape.add_argument("--op", default="maxsim")
     shape.add_argument("--dim", type=int, default=128)
     shape.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
-    shape.add_argument("--form", default="dense", choices=["dense", "padded", "holes", "packed", "list"])
+    shape.add_argument(
+        "--form", default="dense", choices=["dense", "padded", "holes", "packed", "list"]
+    )
     for flag in ("grouped", "normalize", "train", "learned"):
         shape.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args()
@@ -50,25 +51,16 @@ def choose_workloads(args: argparse.Namespace) -> list[Workload]:
     if args.mode == "shape":
         fields = ("op", "dim", "dtype", "grouped", "form", "normalize", "train", "learned")
         queries, slots, q_length, d_length = map(int, args.shape.split("x"))
-        return [Workload("custom", (queries, slots, q_length, d_length), *(getattr(args, f) for f in fields))]
+        return [
+            Workload(
+                "custom", (queries, slots, q_length, d_length), *(getattr(args, f) for f in fields)
+            )
+        ]
     if args.mode == "random":
         return workloads.draw(args.seed, args.count, 2e10 if args.device == "cpu" else 2e12)
     chosen = workloads.CPU if args.device == "cpu" else workloads.GPU
     chosen = chosen + (workloads.collection(args.folder) if args.folder else [])
     return [w for w in chosen if not args.only or any(x in w.name for x in args.only.split(","))]
-
-
-def machine(device: str) -> dict[str, Any]:
-    packages = ("lateops", "torch", "triton", "sentence-transformers", "maxsim-cpu")
-    packages += ("late-interaction-kernels", "flash-maxsim")
-    installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
-    if device == "cuda":
-        hardware = torch.cuda.get_device_name()
-    else:
-        info = dict(map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line)
-        model = f"{info.get('model name', platform.machine())} (family {info.get('cpu family')})"
-        hardware = f"{model}, {torch.get_num_threads()} threads, {cpu.instruction_set}"
-    return {"hardware": hardware, "versions": {p: installed[p] for p in packages if p in installed}}
 
 
 def main() -> None:
@@ -81,9 +73,7 @@ def main() -> None:
     runners = contenders.for_device(args.device)
     if args.peers is not None:
         runners = {n: c for n, c in runners.items() if "lateops" in n or n in args.peers.split(",")}
-    command = " ".join(f"--folder={args.folder.name}" if a.startswith("--folder=") else a for a in sys.argv[1:] if not a.startswith("--json"))
-    run = {"command": f"python bench/run.py {command}".strip(), **machine(args.device)}
-    run |= {"ceilings": ceilings.measure(args.device), "rows": []}
+    run = record.begin(args.device) | {"ceilings": ceilings.measure(args.device), "rows": []}
     print(report.heading(run))
     for work in tqdm(chosen, leave=False, disable=None):
         if args.minutes and time.monotonic() - started > 60 * args.minutes:
@@ -91,10 +81,12 @@ def main() -> None:
             continue
         run["rows"].append(compare(work, runners, args.device, run["ceilings"], args.budget))
         tqdm.write(report.details(run["rows"][-1]))
-        if args.json:
-            args.json.parent.mkdir(parents=True, exist_ok=True)
-            args.json.write_text(json.dumps(report.rounded(run), indent=1) + "\n")
-    rows = sorted(run["rows"], key=lambda r: r.get("ratio", 0)) if args.mode == "random" else run["rows"]
+        record.save(run, args.json)
+    rows = (
+        sorted(run["rows"], key=lambda r: r.get("ratio", 0))
+        if args.mode == "random"
+        else run["rows"]
+    )
     print("\n" + report.table(rows))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,10 +18,24 @@ from lateops.triton_kernels.tiles import Tile
 
 def neighbours(tile: Tile) -> list[Tile]:
     """Tiles that differ from this one in one choice, or in the rows and the warps together."""
-    sizes = [tile._replace(rows=rows, warps=warps, registers=None) for rows, warps in itertools.product((32, 64, 128, 256), (4, 8))]
-    choices = {"columns": (32, 64, 128), "depth": (32, 64, 128, 256), "stages": (2, 3, 4), "registers": (None,)}
-    others = [tile._replace(**{name: value}) for name, values in choices.items() for value in values]
-    return [t for t in dict.fromkeys(others + sizes) if t != tile and 4 * t.warps <= t.rows <= 32 * t.warps]
+    sizes = [
+        tile._replace(rows=rows, warps=warps, registers=None)
+        for rows, warps in itertools.product((32, 64, 128, 256), (4, 8))
+    ]
+    choices: dict[str, Any] = {
+        "columns": (32, 64, 128),
+        "depth": (32, 64, 128, 256),
+        "stages": (2, 3, 4),
+        "registers": (None,),
+    }
+    others = [
+        tile._replace(**{name: value}) for name, values in choices.items() for value in values
+    ]
+    return [
+        t
+        for t in dict.fromkeys(others + sizes)
+        if t != tile and 4 * t.warps <= t.rows <= 32 * t.warps
+    ]
 
 
 def sweep(workloads: list[Workload], device: str = "cuda") -> None:
@@ -36,7 +51,10 @@ def sweep(workloads: list[Workload], device: str = "cuda") -> None:
                     torch.testing.assert_close(call(), expected, rtol=1e-4, atol=1e-4)
                 except OutOfResources:
                     continue
-                times[tile] = min(seconds(call, device, 5 if device == "cuda" else 1) for _ in range(3))
+                times[tile] = min(
+                    seconds(call, device, 5 if device == "cuda" else 1) for _ in range(3)
+                )
         print(f"{work.name}: forward_tile{inputs}")
         for tile in sorted(times, key=times.__getitem__):
-            print(f"  {times[tile] * 1e3:9.4f} ms {times[chosen] / times[tile]:5.2f}x  {tile}{'  <- chosen now' * (tile == chosen)}")
+            gain = "chosen" if tile == chosen else f"{times[chosen] / times[tile]:5.2f}x"
+            print(f"  {times[tile] * 1e3:9.4f} ms {gain}  {tile}")

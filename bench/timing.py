@@ -33,7 +33,7 @@ def in_turn(calls: list[Call]) -> Call:
 
 
 def race(calls: dict[str, Call], device: str, budget: float) -> dict[str, dict[str, float]]:
-    """Times the calls in interleaved rounds. Each gets 3 to 25 samples, in about `budget` seconds."""
+    """Times the calls in turn. Each gets 3 to 25 samples, in about `budget` seconds."""
     once = {name: seconds(call, device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for lap in range(25):
@@ -52,6 +52,10 @@ def race(calls: dict[str, Call], device: str, budget: float) -> dict[str, dict[s
     return found
 
 
+def resident_bytes(field: str = "VmRSS") -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def peak_bytes(call: Call, device: str) -> int:
     """How far memory rises during one call. On the CPU that is Linux's resident set."""
     if device == "cuda":
@@ -60,11 +64,8 @@ def peak_bytes(call: Call, device: str) -> int:
         call()
         return torch.cuda.max_memory_allocated() - before
 
-    def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
+    before = resident_bytes()
     call()
-    return max(status("VmHWM") - before, 0)
+    return max(resident_bytes("VmHWM") - before, 0)

@@ -36,7 +36,8 @@ class Workload:
         return " ".join(parts + [flag for flag in flags if getattr(self, flag)])
 
 
-RERANK, POOL = (1, 1000, 32, 300), {"op": "kernel_pool", "grouped": True}
+RERANK = (1, 1000, 32, 300)
+POOL: dict[str, Any] = {"op": "kernel_pool", "grouped": True}
 ST = "sentence-transformers"
 
 CPU = [
@@ -46,6 +47,8 @@ CPU = [
     Workload("rerank, cosine", RERANK, normalize=True),
     Workload("rerank, holes", RERANK, form="holes"),
     Workload("rerank, signed", RERANK, op="signed_maxsim"),
+    Workload("rerank, Lq = 5", (1, 1000, 5, 300)),
+    Workload("rerank, Lq = 39", (1, 1000, 39, 300)),
     Workload("small", (1, 100, 32, 180), target=2.1),
     Workload("tiny", (1, 1, 8, 8), target=1, against="eager"),
     Workload("pages", (1, 500, 32, 1030), target=3),
@@ -80,7 +83,9 @@ GPU = [
         Workload("pages", _PAGES),
         Workload("pages, D = 512", _PAGES, dim=512, target=2.3),
         Workload("distillation", (64, 32, 32, 300), grouped=True, form="padded", train=True),
-        Workload("smooth training", (64, 64, 32, 300), "smooth_maxsim", train=True, against="compiled"),
+        Workload(
+            "smooth training", (64, 64, 32, 300), "smooth_maxsim", train=True, against="compiled"
+        ),
     )
 ]
 
@@ -90,7 +95,9 @@ def collection(folder: Path) -> list[Workload]:
     return [
         Workload("search, 1 query, Packed", (1, 0, 0, 0), form="packed", target=4, folder=folder),
         Workload("search, 1 query, list", (1, 0, 0, 0), form="list", target=2.5, folder=folder),
-        Workload("search, all queries", (0, 0, 0, 0), form="list", target=12, against=ST, folder=folder),
+        Workload(
+            "search, all queries", (0, 0, 0, 0), form="list", target=12, against=ST, folder=folder
+        ),
     ]
 
 
@@ -105,7 +112,9 @@ def draw(seed: int, count: int, most_flops: float) -> list[Workload]:
         q_length = rng.choice([1, 5, 17, 32, 39, spread(1, 1030), spread(8, 128)])
         shape = (rng.choice([1, spread(1, 64)]), spread(2, 10000), q_length, spread(8, 4000))
         grouped, train = rng.random() < 0.3, rng.random() < 0.3
-        forms = ["dense", "dense", "padded", "holes"] + ["packed", "list"] * (not grouped and not train)
+        forms = ["dense", "dense", "padded", "holes"] + ["packed", "list"] * (
+            not grouped and not train
+        )
         workload = Workload(
             f"seed {seed}, {len(found)}",
             shape,
@@ -151,18 +160,24 @@ def make_data(workload: Workload, device: str) -> Data:
     d_shape = (queries, slots, d_length) if workload.grouped else (slots, d_length)
 
     def tokens(*shape: int) -> Tensor:
-        unit = torch.nn.functional.normalize(torch.randn(*shape, workload.dim, device=device), dim=-1)
+        unit = torch.nn.functional.normalize(
+            torch.randn(*shape, workload.dim, device=device), dim=-1
+        )
         return unit.to(getattr(torch, workload.dtype)).requires_grad_(workload.train)
 
     mask = None
     if workload.form != "dense":
-        lengths = torch.randint(max(d_length // 10, 1), d_length + 1, (*d_shape[:-1], 1), device=device)
+        lengths = torch.randint(
+            max(d_length // 10, 1), d_length + 1, (*d_shape[:-1], 1), device=device
+        )
         mask = torch.arange(d_length, device=device) < lengths
         if workload.form == "holes":
             mask[..., 1:] &= torch.rand(d_shape, device=device)[..., 1:] < 0.85
     extra: dict[str, Any] = {"normalize": True} if workload.normalize else {}
     if workload.op == "signed_maxsim":
-        extra["q_sign"] = torch.randn(queries, q_length, device=device, requires_grad=workload.train)
+        extra["q_sign"] = torch.randn(
+            queries, q_length, device=device, requires_grad=workload.train
+        )
         extra["d_sign"] = torch.randn(d_shape, device=device, requires_grad=workload.train)
     if workload.op.startswith("kernel"):
         for name, values in (("mu", DEFAULT_MU), ("sigma", DEFAULT_SIGMA)):

@@ -106,7 +106,8 @@ struct PairsOfDocument {
 
   PairsOfDocument() = default;
   LATEOPS_INLINE PairsOfDocument(const Problem& p, const Gradients& g, int64_t id)
-      : order(g.pair_order), first(id), slots(p.slots), count(p.listed ? 1 : p.q.count), listed(p.listed) {
+      : order(g.pair_order), first(id), slots(p.slots), count(p.listed ? 1 : p.q.count),
+        listed(p.listed) {
     if (p.candidates) first = g.pair_starts[id], count = g.pair_starts[id + 1] - first;
   }
   LATEOPS_INLINE int64_t operator[](int64_t n) const {

@@ -1,4 +1,4 @@
-"""Draws which document token each query token matches, over a heat map of all their similarities."""
+"""Draws each query token's match, over a heat map of its similarities with a document."""
 
 import argparse
 from pathlib import Path
@@ -17,9 +17,14 @@ def encode(model: MultiVectorEncoder, text: str, task: str) -> tuple[list[str], 
     """The words and embeddings of the tokens that are scored."""
     features = model.preprocess([text], prompt=model.prompts.get(task), task=task)
     ids = features["input_ids"][0]
-    output = model({k: v.to(model.device) if isinstance(v, Tensor) else v for k, v in features.items()}, task=task)
+    output = model(
+        {k: v.to(model.device) if isinstance(v, Tensor) else v for k, v in features.items()},
+        task=task,
+    )
     scored = output["attention_mask"][0].bool().cpu()
-    return model.tokenizer.convert_ids_to_tokens(ids[scored].tolist()), output["token_embeddings"][0].cpu()[scored]
+    return model.tokenizer.convert_ids_to_tokens(ids[scored].tolist()), output["token_embeddings"][
+        0
+    ].cpu()[scored]
 
 
 def main() -> None:
@@ -31,7 +36,10 @@ def main() -> None:
     args = parser.parse_args()
 
     model = MultiVectorEncoder(args.model).eval()
-    (q_words, q), (d_words, d) = encode(model, args.query, "query"), encode(model, args.document, "document")
+    (q_words, q), (d_words, d) = (
+        encode(model, args.query, "query"),
+        encode(model, args.document, "document"),
+    )
     similarity, index = lateops.matches(q, d)
 
     size = (2.5 + 0.28 * len(d_words), 1.8 + 0.22 * len(q_words))

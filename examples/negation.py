@@ -22,7 +22,7 @@ import lateops
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-QUERIES_PER_STEP, SCORE_SCALE = 8, 3.0
+QUERIES_PER_STEP, SCORE_SCALE = 8, 2.0
 
 
 class Encoded(NamedTuple):
@@ -34,9 +34,15 @@ class Encoded(NamedTuple):
 class Retriever(nn.Module):
     def __init__(self, signed: bool) -> None:
         super().__init__()
-        self.tokenizer, self.encoder = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
+        self.tokenizer, self.encoder = (
+            AutoTokenizer.from_pretrained(MODEL),
+            AutoModel.from_pretrained(MODEL),
+        )
         hidden = self.encoder.config.hidden_size
-        self.projection, self.sign_head = lateops.nn.Projection(hidden, 128), lateops.nn.SignHead(hidden)
+        self.projection, self.sign_head = (
+            lateops.nn.Projection(hidden, 128),
+            lateops.nn.SignHead(hidden),
+        )
         self.signed = signed
 
     def encode(self, texts: list[str]) -> Encoded:
@@ -44,7 +50,9 @@ class Retriever(nn.Module):
         hidden = torch.cat(
             [
                 self.encoder(*part).last_hidden_state
-                for part in zip(batch.input_ids.split(128), batch.attention_mask.split(128), strict=True)
+                for part in zip(
+                    batch.input_ids.split(128), batch.attention_mask.split(128), strict=True
+                )
             ]
         )
         tokens = nn.functional.normalize(self.projection.queries(hidden), dim=-1)
@@ -53,23 +61,33 @@ class Retriever(nn.Module):
     def forward(self, q: Encoded, d: Encoded) -> Tensor:
         if not self.signed:
             return lateops.maxsim(q.tokens, d.tokens, q.mask, d.mask)
-        return lateops.signed_maxsim(q.tokens, d.tokens, q.mask, d.mask, q_sign=q.signs, d_sign=d.signs)
+        return lateops.signed_maxsim(
+            q.tokens, d.tokens, q.mask, d.mask, q_sign=q.signs, d_sign=d.signs
+        )
 
 
 def train(signed: bool, steps: int, seed: int) -> Retriever:
     torch.manual_seed(seed)
     rng, model = random.Random(seed), Retriever(signed).to(DEVICE).train()
-    heads = [*model.projection.parameters(), *model.sign_head.parameters()]
-    groups = [{"params": model.encoder.parameters(), "lr": 5e-5}, {"params": heads, "lr": 2e-3}]
+    body = nn.ModuleList([model.encoder, model.projection])
+    groups = [
+        {"params": body.parameters(), "lr": 5e-5},
+        {"params": model.sign_head.parameters(), "lr": 2e-3},
+    ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min((n + 1) / 10, 1 - n / steps))
-    for _ in trange(steps, desc="signed" if signed else "plain", disable=None):
+    # The signs train alone first. Otherwise the encoder learns to ignore a negated word, whose
+    # sign then has no gradient. Plain MaxSim has nothing to train yet, and only draws the data.
+    warm_up = steps * 2 // 5
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, 3 * (1 - n / steps)))
+    for step in trange(steps, desc="signed" if signed else "plain", disable=None):
+        body.requires_grad_(step >= warm_up).train(step >= warm_up)
         task = generate(rng, negation_task.TRAINING, QUERIES_PER_STEP, 1)
-        scores = model(model.encode(task.queries), model.encode(task.documents))
-        targets = nn.functional.normalize(task.relevant.to(scores), p=1)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(SCORE_SCALE * scores, targets).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if signed or step >= warm_up:
+            scores = model(model.encode(task.queries), model.encode(task.documents))
+            targets = nn.functional.normalize(task.relevant.to(scores), p=1)
+            nn.functional.cross_entropy(SCORE_SCALE * scores, targets).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
     return model.eval()
@@ -90,15 +108,18 @@ def evaluation_tasks(documents: int, validation: bool) -> dict[str, Task]:
 def evaluate(model: Retriever, task: Task, save_to: Path | None) -> float:
     q, d = model.encode(task.queries), model.encode(task.documents)
     if save_to:
-        save_file({f"{s}_{k}": v for s, x in (("q", q), ("d", d)) for k, v in x._asdict().items()}, save_to)
+        save_file(
+            {f"{s}_{k}": v for s, x in (("q", q), ("d", d)) for k, v in x._asdict().items()},
+            save_to,
+        )
     return ndcg_of_matrix(task.relevant, model(q, d))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--documents", type=int, default=2000, help="in each evaluation")
+    parser.add_argument("--steps", type=int, default=350)
+    parser.add_argument("--documents", type=int, default=3500, help="in each evaluation")
     parser.add_argument("--validation", action="store_true", help="evaluate on the tuning split")
     parser.add_argument("--save", type=Path, help="a file for the signed model's unseen embeddings")
     args, started = parser.parse_args(), time.monotonic()

@@ -32,7 +32,9 @@ def calibration(trials: int, p: int = 12, rank: int = 3, n: int = 4096) -> None:
     for signal in (0, 2):
         target = shared + direction / direction.norm() * math.sqrt(signal * extra / n)
         seen = target + torch.randn(trials, p, p, dtype=torch.float64) / math.sqrt(n)
-        risks = [n * risk(fit(seen, rank), target) for fit in (geometry.fit_shared, geometry.fit_dual)]
+        risks = [
+            n * risk(fit(seen, rank), target) for fit in (geometry.fit_shared, geometry.fit_dual)
+        ]
         dual = sum(geometry.sure(M, rank, n=n).choice == "dual" for M in seen) / trials
         print(f"| {signal} | {risks[0]:.1f} | {risks[1]:.1f} | {dual:.3f} |")
 
@@ -45,7 +47,10 @@ def rotation_matrix(p: int, angle: float) -> Tensor:
 
 def rotation(trials: int, plot: Path, p: int = 32, rank: int = 4, correlation: float = 0.7) -> None:
     """Gaussian pairs that agree on `rank` axes, before the queries are rotated."""
-    agreement, sizes = torch.tensor([correlation] * rank + [0.0] * (p - rank)), [2**k for k in range(4, 13)]
+    agreement, sizes = (
+        torch.tensor([correlation] * rank + [0.0] * (p - rank)),
+        [2**k for k in range(4, 13)],
+    )
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     print("| angle | dual wins from this many pairs |")
     for angle in (0.0, 0.4, 0.8, 1.2):
@@ -54,32 +59,50 @@ def rotation(trials: int, plot: Path, p: int = 32, rank: int = 4, correlation: f
             d, noise = torch.randn(2, trials, n, p)
             q = (agreement * d + (1 - agreement**2).sqrt() * noise) @ turn.T
             seen, target = q.mT @ d / n, turn * agreement
-            ratios.append(risk(geometry.fit_shared(seen, rank), target) / risk(geometry.fit_dual(seen, rank), target))
-        print(f"| {angle} | {next((n for n, r in zip(sizes, ratios, strict=True) if r > 1), 'never')} |")
+            ratios.append(
+                risk(geometry.fit_shared(seen, rank), target)
+                / risk(geometry.fit_dual(seen, rank), target)
+            )
+        wins = [n for n, ratio in zip(sizes, ratios, strict=True) if ratio > 1]
+        print(f"| {angle} | {wins[0] if wins else 'never'} |")
         axes.loglog(sizes, ratios, marker="o", label=f"{angle} rad")
     axes.axhline(1, color="grey", linewidth=1)
-    axes.set(xlabel="relevant pairs", ylabel="shared risk / dual risk", title="Above 1, dual projections win")
+    axes.set(
+        xlabel="relevant pairs",
+        ylabel="shared risk / dual risk",
+        title="Above 1, dual projections win",
+    )
     axes.legend(title="queries rotated by")
     figure.savefig(plot, dpi=120)
 
 
 @torch.no_grad()
-def held_out_risk(projection: Projection, training: tuple[Tensor, ...], q: Tensor, d: Tensor) -> float:
+def held_out_risk(
+    projection: Projection, training: tuple[Tensor, ...], q: Tensor, d: Tensor
+) -> float:
     """|fit - target|^2 less a constant, in the coordinates that whiten the training pairs."""
     pooled = torch.cat([rows - rows.mean(0) for rows in training])
     left, right = (pooled @ weight.T for weight in (projection.weight[0], projection.weight[-1]))
     q, d = projection(q, d)
-    return (((left.T @ left) * (right.T @ right)).sum() / len(pooled) ** 2 - 2 * (q * d).sum(1).mean()).item()
+    return (
+        ((left.T @ left) * (right.T @ right)).sum() / len(pooled) ** 2 - 2 * (q * d).sum(1).mean()
+    ).item()
 
 
-def on_text(folder: Path, trials: int, p: int = 32, rank: int = 8) -> None:
+def on_text(folder: Path, trials: int, p: int) -> None:
+    """On the top p principal axes, at rank p / 4. A third of the queries is held out each time."""
     documents, queries, judgements = read_collection(folder)
-    pairs = [(n, name) for n, judged in enumerate(judgements.values()) for name, grade in judged.items() if grade > 0]
+    pairs = [
+        (n, name)
+        for n, judged in enumerate(judgements.values())
+        for name, grade in judged.items()
+        if grade > 0
+    ]
     owners, encoder = torch.tensor([n for n, _ in pairs]), SentenceTransformer(MODEL, device="cpu")
     q = torch.from_numpy(encoder.encode(list(queries.values())))[owners]
     d = torch.from_numpy(encoder.encode([documents[name] for _, name in pairs]))
 
-    print("| angle | pairs | dual is better | CARS is right | regret: CARS | always shared | always dual |")
+    print("| angle | pairs | dual is better | CARS is right | regret: CARS | shared | dual |")
     rows = []
     for angle, n in itertools.product((0.0, 0.4, 0.8, 1.2), (64, 256, 1024)):
         outcomes = []
@@ -88,30 +111,43 @@ def on_text(folder: Path, trials: int, p: int = 32, rank: int = 8) -> None:
             pool = (~held_out).nonzero().flatten()
             train = pool[torch.randperm(len(pool))[:n]]
             # Principal axes of the training side, mixed so that no plane is special.
-            basis = torch.pca_lowrank(torch.cat([d[pool], q[pool]]), q=p)[2] @ torch.linalg.qr(torch.randn(p, p))[0]
+            basis = (
+                torch.pca_lowrank(torch.cat([d[pool], q[pool]]), q=p)[2]
+                @ torch.linalg.qr(torch.randn(p, p))[0]
+            )
             a, b = q @ basis @ rotation_matrix(p, angle).T, d @ basis
-            found = geometry.cars(a[train], b[train], rank, groups=owners[train])
-            risks = [held_out_risk(fit, (a[train], b[train]), a[held_out], b[held_out]) for fit in (found.projection, found.shared, found.dual)]
-            outcomes.append([risks[2] < risks[1], risks[0] == min(risks), *(r - min(risks) for r in risks)])
+            found = geometry.cars(a[train], b[train], p // 4, groups=owners[train])
+            risks = [
+                held_out_risk(fit, (a[train], b[train]), a[held_out], b[held_out])
+                for fit in (found.projection, found.shared, found.dual)
+            ]
+            outcomes.append(
+                [risks[2] < risks[1], risks[0] == min(risks), *(r - min(risks) for r in risks)]
+            )
         rows.append(torch.tensor(outcomes).mean(0))
         print(f"| {angle} | {n} | {_cells(rows[-1])} |")
     print(f"| all | | {_cells(torch.stack(rows).mean(0))} |")
 
 
 def _cells(means: Tensor) -> str:
-    return " | ".join([*(f"{x:.0%}" for x in means[:2].tolist()), *(f"{x:.3f}" for x in means[2:].tolist())])
+    return " | ".join(
+        [*(f"{x:.0%}" for x in means[:2].tolist()), *(f"{x:.3f}" for x in means[2:].tolist())]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="in BEIR's layout")
-    parser.add_argument("--trials", type=int, default=40, help="per cell on text; more for the others")
+    parser.add_argument(
+        "--trials", type=int, default=40, help="per cell on text; more for the others"
+    )
+    parser.add_argument("--dim", type=int, default=32, help="principal axes kept of the embeddings")
     parser.add_argument("--plot", type=Path, default=Path("rotation.png"))
     args = parser.parse_args()
     torch.manual_seed(0)
     calibration(250 * args.trials)
     rotation(5 * args.trials, args.plot)
-    on_text(args.folder, args.trials)
+    on_text(args.folder, args.trials, args.dim)
 
 
 if __name__ == "__main__":

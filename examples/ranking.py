@@ -23,4 +23,6 @@ def ndcg_of_matrix(relevant: Tensor, scores: Tensor) -> float:
         str(n): dict.fromkeys(map(str, row.nonzero().flatten().tolist()), 1)
         for n, row in enumerate(relevant)
     }
-    return ndcg(judgements, list(map(str, range(scores.shape[1]))), *scores.topk(min(10, scores.shape[1])))
+    return ndcg(
+        judgements, list(map(str, range(scores.shape[1]))), *scores.topk(min(10, scores.shape[1]))
+    )

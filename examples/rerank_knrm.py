@@ -39,18 +39,27 @@ class Reranking:
         index.index(bm25s.tokenize(texts[len(queries) :], show_progress=False), show_progress=False)
         asked = bm25s.tokenize(texts[: len(queries)], show_progress=False)
         found = index.retrieve(asked, k=min(100, len(documents)), show_progress=False)
-        self.candidates, self.bm25 = torch.tensor(found.documents).long(), torch.tensor(found.scores)
+        self.candidates, self.bm25 = (
+            torch.tensor(found.documents).long(),
+            torch.tensor(found.scores),
+        )
         self.relevant = torch.tensor(
             [
                 [judged.get(self.names[n], 0) > 0 for n in row]
-                for judged, row in zip(self.judgements.values(), self.candidates.tolist(), strict=True)
+                for judged, row in zip(
+                    self.judgements.values(), self.candidates.tolist(), strict=True
+                )
             ]
         )
         options = {"add_special_tokens": False, "truncation": True, "max_length": LONGEST}
-        ids = AutoTokenizer.from_pretrained(EMBEDDINGS)(texts, padding=True, return_tensors="pt", **options)
+        ids = AutoTokenizer.from_pretrained(EMBEDDINGS)(
+            texts, padding=True, return_tensors="pt", **options
+        )
         used, renumbered = nn.functional.pad(ids.input_ids, (0, 1)).unique(return_inverse=True)
         self.queries, self.documents = renumbered.split([len(queries), len(documents)])
-        self.table = AutoModel.from_pretrained(EMBEDDINGS).get_input_embeddings().weight.detach()[used]
+        self.table = (
+            AutoModel.from_pretrained(EMBEDDINGS).get_input_embeddings().weight.detach()[used]
+        )
 
     def ndcg(self, queries: Tensor, scores: Tensor) -> float:
         judged = list(self.judgements.items())
@@ -60,7 +69,10 @@ class Reranking:
 class Model(nn.Module):
     def __init__(self, table: Tensor, ranker: nn.Module) -> None:
         super().__init__()
-        self.embedding, self.ranker = nn.Embedding.from_pretrained(table.clone(), freeze=False), ranker
+        self.embedding, self.ranker = (
+            nn.Embedding.from_pretrained(table.clone(), freeze=False),
+            ranker,
+        )
 
     def forward(self, q: Tensor, d: Tensor) -> Tensor:
         """Ids `[Nq, Lq]` and `[Nq, C, Ld]` to scores `[Nq, C]`."""
@@ -87,7 +99,9 @@ def training_steps(model: Model, data: Reranking, queries: Tensor) -> Iterator[f
     generator = torch.Generator().manual_seed(0)
     last = list(model.ranker.get_submodule("linear").parameters())
     rest = [p for p in model.parameters() if all(p is not other for other in last)]
-    optimizer = torch.optim.Adam([{"params": last, "lr": 2e-2}, {"params": rest, "lr": 1e-4}], fused=True)
+    optimizer = torch.optim.Adam(
+        [{"params": last, "lr": 2e-2}, {"params": rest, "lr": 1e-4}], fused=True
+    )
     while True:
         batch = usable[torch.randint(len(usable), (BATCH,), generator=generator)]
         kinds = (data.relevant[batch], ~data.relevant[batch])
@@ -102,7 +116,9 @@ def training_steps(model: Model, data: Reranking, queries: Tensor) -> Iterator[f
 
 @torch.no_grad()
 def rerank(model: Model, data: Reranking, queries: Tensor) -> Tensor:
-    return torch.cat([model(data.queries[n], data.documents[data.candidates[n]]) for n in queries.split(1)])
+    return torch.cat(
+        [model(data.queries[n], data.documents[data.candidates[n]]) for n in queries.split(1)]
+    )
 
 
 def new_model(name: str, data: Reranking) -> Model:
@@ -144,7 +160,10 @@ def follow_plain_torch(name: str, data: Reranking, steps: int) -> str:
             start = time.perf_counter()
             records[step, n, 0] = next(trainer)
             records[step, n, 1] = 1e3 * (time.perf_counter() - start)
-    gaps, times = (records[:, :, 0] - records[:, :1, 0]).abs().amax(0), records[:, :, 1].median(0).values
+    gaps, times = (
+        (records[:, :, 0] - records[:, :1, 0]).abs().amax(0),
+        records[:, :, 1].median(0).values,
+    )
     if not gaps[1] < 1e-4:
         raise ArithmeticError(f"{name}: the loss left plain torch's by {gaps[1]:.2g}")
     return f"{times[0]:.1f} | {times[1]:.1f} | {gaps[1]:.0e} | {gaps[2]:.0e}"
@@ -158,11 +177,14 @@ def main() -> None:
     data = Reranking(args.folder)
     if len(data.queries) < FOLDS:
         parser.error(f"the folder needs at least {FOLDS} judged queries")
-    print("| Ranker | nDCG@10 | ms per step | in plain torch | loss gap, same weights | running free |")
+    print("| Ranker | nDCG@10 | ms per step | in plain torch | loss gap, in step | running free |")
     print(f"| BM25 | {data.ndcg(torch.arange(len(data.queries)), data.bm25):.3f} | | | | |")
     for name in RANKERS:
         quality = cross_validate(name, data, args.steps)
-        print(f"| {name} | {quality:.3f} | {follow_plain_torch(name, data, min(args.steps, 40))} |", flush=True)
+        print(
+            f"| {name} | {quality:.3f} | {follow_plain_torch(name, data, min(args.steps, 40))} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

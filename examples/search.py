@@ -34,30 +34,40 @@ def main() -> None:
     parser.add_argument("--split", default="test")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--cache", type=Path, default=CACHE, help="a folder for the embeddings")
-    parser.add_argument("--no-compare", action="store_true", help="leave out sentence-transformers' scoring")
+    parser.add_argument(
+        "--no-compare", action="store_true", help="leave out sentence-transformers' scoring"
+    )
     args = parser.parse_args()
     try:
         texts = read_collection(args.folder, args.split)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    embeddings = embed(list(texts.queries.values()), list(texts.documents.values()), args.model, args.cache)
+    embeddings = embed(
+        list(texts.queries.values()), list(texts.documents.values()), args.model, args.cache
+    )
     device = "cuda" if torch.cuda.is_available() else "cpu"
     queries, documents = ([item.to(device) for item in side] for side in embeddings)
     names, k = list(texts.documents), min(10, len(documents))
     print(f"{len(queries)} queries, {len(documents)} documents, on {device}")
 
     def report(label: str, found: Any, seconds: float, remark: str = "") -> None:
-        print(f"{label:30} nDCG@10 {ndcg(texts.judgements, names, *found):.4f} {seconds:8.3f} s  {remark}")
+        quality = ndcg(texts.judgements, names, *found)
+        print(f"{label:30} nDCG@10 {quality:.4f} {seconds:8.3f} s  {remark}")
 
     for precision in ("exact", "int8", "binary"):
         corpus = lateops.Corpus(documents, precision=precision)
-        report(f"Corpus, {precision}", *timed(partial(corpus.topk, queries, k)), f"{corpus.nbytes / 1e6:.0f} MB")
+        report(
+            f"Corpus, {precision}",
+            *timed(partial(corpus.topk, queries, k)),
+            f"{corpus.nbytes / 1e6:.0f} MB",
+        )
     scores, seconds = timed(partial(lateops.maxsim, queries, documents))
     report("lateops.maxsim", scores.topk(k), seconds)
     if not args.no_compare:
         theirs, slower = timed(partial(util.maxsim, queries, documents), repeats=1)
-        remark = f"{slower / seconds:.1f}x the time; scores differ by at most {(theirs - scores).abs().max():.1e}"
+        gap = (theirs - scores).abs().max()
+        remark = f"{slower / seconds:.1f}x the time; scores differ by at most {gap:.1e}"
         report("sentence-transformers' maxsim", theirs.topk(k), slower, remark)
 
 

@@ -7,7 +7,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from hypothesis import settings
 from support import backends
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
@@ -15,6 +19,7 @@ def pytest_addoption(parser):
         "--backends", help="run only the shared suite, on these comma-separated backends"
     )
     parser.addoption("--full", action="store_true", help="also run what is too slow for CI")
+    parser.addoption("--examples", type=int, help="random cases per backend in the property tests")
     parser.addoption("--require-gpu", action="store_true", help="fail when there is no GPU")
 
 
@@ -26,17 +31,21 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if chosen := config.getoption("--backends"):
-        prefixes = tuple(chosen.split(","))
-        items[:] = [
-            item
-            for item in items
-            if hasattr(item, "callspec")
-            and item.callspec.params.get("backend", "").startswith(prefixes)
-        ]
+    if config.getoption("--backends"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
 
 
-@pytest.fixture(params=backends.NAMES)
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = backends.NAMES
+        if chosen := metafunc.config.getoption("--backends"):
+            names = [
+                n for n in names + backends.ON_REQUEST if n.startswith(tuple(chosen.split(",")))
+            ]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
 def backend(request):
     with backends.activate(request.param) as active:
         yield active

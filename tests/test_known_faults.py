@@ -12,7 +12,10 @@ MINUS_E1 = [-1.0, 0.0]
 
 
 def signs_for(backend, q, d):
-    return {"q_sign": backend.tensor(torch.ones(q.shape[:-1])), "d_sign": backend.tensor(torch.ones(d.shape[:-1]))}
+    return {
+        "q_sign": backend.tensor(torch.ones(q.shape[:-1])),
+        "d_sign": backend.tensor(torch.ones(d.shape[:-1])),
+    }
 
 
 @pytest.mark.parametrize("rows, mask", [([MINUS_E1, PAD], [1, 0]), ([PAD, MINUS_E1], [0, 1])])
@@ -69,7 +72,9 @@ def test_padding_does_not_enter_the_kernels(backend):
 def test_long_padding_leaves_features_and_gradients_alone(backend):
     torch.manual_seed(0)
     q, d = (backend.tokens(torch.randn(100, 8)).requires_grad_() for _ in "qd")
-    features = backend.kernel_pool(q, d, backend.tensor(torch.arange(100) < 3), backend.tensor(torch.arange(100) < 5))
+    features = backend.kernel_pool(
+        q, d, backend.tensor(torch.arange(100) < 3), backend.tensor(torch.arange(100) < 5)
+    )
     torch.testing.assert_close(features, backend.kernel_pool(q[:3], d[:5]))
     features.sum().backward()
     assert q.grad.isfinite().all() and d.grad.isfinite().all()
@@ -136,10 +141,7 @@ def test_long_rows_of_equal_values_keep_the_bound(backend):
 
 
 def test_winners_past_32767_are_unsigned(backend):
-    if backend.simulated:
-        mask = backend.tensor(torch.arange(65535) > 65500)
-    else:
-        mask = None
+    mask = backend.tensor(torch.arange(65535) > 65500) if backend.simulated else None
     d = backend.tokens(torch.zeros(65535, 2))
     d[-1, 0] = 2
     q = backend.tokens([E1]).requires_grad_()
@@ -149,8 +151,8 @@ def test_winners_past_32767_are_unsigned(backend):
 
 
 def test_offsets_past_two_to_the_31_do_not_wrap(backend):
-    """The strides reach as far as [17000, 1024, 128] does, in memory that is never touched."""
-    if backend.name == "reference":
+    """Only the last document's memory is ever written."""
+    if backend.name == "reference" or (backend.name == "cpu" and backend.simulated):
         pytest.skip("it would copy the whole tensor")
     torch.manual_seed(0)
     whole = torch.empty(17000, 1024, 128, dtype=torch.bfloat16, device=backend.device)

@@ -11,12 +11,15 @@ from support.processes import fresh_process
 pytest.importorskip("triton")
 
 TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
+STACK_BYTES = 64  # a few spilled registers; the main variants are held to none below
 BATCH = Case(dtype=torch.bfloat16, dim=128, q_length=32, queries=8, weighted=False, kernels=0)
 PLAIN = replace(BATCH, masks="none")
 # Each is compiled with its backward pass.
 VARIANTS = {
     "batch": BATCH,
-    "signed": replace(BATCH, op="signed_maxsim", pairing="candidates", d_form="packed", normalize=True),
+    "signed": replace(
+        BATCH, op="signed_maxsim", pairing="candidates", d_form="packed", normalize=True
+    ),
     "smooth": replace(BATCH, op="smooth_maxsim", dtype=torch.float16),
     "pool": replace(BATCH, op="kernel_pool", pairing="grouped"),
     "float32": replace(PLAIN, dtype=torch.float32),
@@ -40,9 +43,6 @@ def assert_fit(kernels, target, case):
         multiplies = kernel["name"] not in ("sparse_query_kernel", "finish_kernel")
         if multiplies and case.dtype != torch.float32:
             assert kernel["matrix"], kernel
-
-
-STACK_BYTES = 64
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -75,7 +75,9 @@ def sparse_query_kernel(
         winners = _load_winners(saved, pairs * size(q.length) + position, live)
         matched = winners < d_length
         rows = load_rows(d, row_starts(d, d_start, winners), matched, tl.arange(0, DEPTH), PLAN)
-        factors = weighted(d, d_token + winners, matched, tl.load(saved.upstream + pairs, matched, 0.0))
+        factors = weighted(
+            d, d_token + winners, matched, tl.load(saved.upstream + pairs, matched, 0.0)
+        )
         if PLAN.normalize:
             factors *= inverse_norms(squared_norms(rows))
         sums += factors[:, None] * rows.to(tl.float32)
@@ -101,7 +103,9 @@ def dense_query_kernel(
 ) -> None:
     """A query tile sums over a slice of its documents, for DEPTH of the columns."""
     first_query, chunk, first_slot, end_slot = program_work(pairing)
-    queries, positions, starts, tokens, _, real, _ = query_tile(q, pairing, first_query, chunk, PLAN)
+    queries, positions, starts, tokens, _, real, _ = query_tile(
+        q, pairing, first_query, chunk, PLAN
+    )
     held = hold_queries(q, starts, real, PLAN)
     columns = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     sums = tl.zeros([PLAN.rows, DEPTH], tl.float32)
@@ -109,7 +113,9 @@ def dense_query_kernel(
     parameters = (nothing, nothing)
 
     for slot in range(first_slot, end_slot):
-        start, token, length, _valid = locate(d, document_id(pairing, first_query, slot, end_slot > 0))
+        start, token, length, _valid = locate(
+            d, document_id(pairing, first_query, slot, end_slot > 0)
+        )
         first, end, _holes = real_extent(d, token, length)
         entries = (queries * size(pairing.slots) + slot) * size(q.length) + positions
         for step in range(0, end - first, PLAN.columns):
@@ -196,7 +202,14 @@ def document_kernel(
             s = tl.where(real[:, None] & d_real[None, :], s, float("-inf"))
             nothing = tl.zeros([PLAN.rows, PLAN.padded_width], tl.float32)
             slopes = fold.slopes(
-                s, saved.upstream, saved.token_values, entries, real, (nothing, nothing), settings, PLAN
+                s,
+                saved.upstream,
+                saved.token_values,
+                entries,
+                real,
+                (nothing, nothing),
+                settings,
+                PLAN,
             )[0]
             weights = tl.trans(slopes * held[3][:, None])
         sums = add_weighted_rows(weights, load_rows(q, starts, real, columns, PLAN), sums, PLAN)

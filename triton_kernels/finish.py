@@ -42,7 +42,9 @@ def finish_rows(
         if PLAN.normalize:  # below the floor a row was only scaled, so nothing is projected out
             sums -= rows * tl.where(scales < 1 / NORM_FLOOR, along, 0.0)[:, None]
     if out.rows is not None:
-        gradient = tl.where(real[:, None], sums * weighted(side, tokens, real, scales)[:, None], 0.0)
+        gradient = tl.where(
+            real[:, None], sums * weighted(side, tokens, real, scales)[:, None], 0.0
+        )
         pointers = out.rows + tokens[:, None] * PLAN.dim + columns[None, :]
         tl.store(pointers, gradient, inside[:, None] & (columns < PLAN.dim)[None, :])
 

@@ -5,7 +5,7 @@ A fold is these functions:
     update(state, s, at, signs, settings, PLAN)  the state after the columns from position `at` on
     value(state, k, weights, settings, PLAN)     each row's kth result
     term(value, settings)                        what a result adds to the score, before its weight
-and, if it has gradients, either `winner(state, PLAN)`, for the sparse backward, or for the dense one
+and, if it has gradients, either `winner(state, PLAN)` for the sparse backward, or for the dense
     slopes(s, upstream, values, entries, real, parameters, settings, PLAN)
 which gives the similarities' gradient, and `parameters` with that of the fold's own added.
 """
@@ -65,13 +65,20 @@ def _max_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _max_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple,
+    s: tl.tensor,
+    at: tl.tensor,
+    signs: tl.tensor,
+    settings: Settings,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
     return (_larger(state[0], _row_max(s)),)
 
 
 @triton.jit
-def _max_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _max_value(
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tensor:
     return state[0]
 
 
@@ -87,7 +94,12 @@ def _argmax_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _argmax_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple,
+    s: tl.tensor,
+    at: tl.tensor,
+    signs: tl.tensor,
+    settings: Settings,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
     best, best_tile, best_at = state
     here = _row_max(s)
@@ -114,13 +126,22 @@ def _ceiling_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _ceiling_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple,
+    s: tl.tensor,
+    at: tl.tensor,
+    signs: tl.tensor,
+    settings: Settings,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
     before, lowest, highest = state
     best = _larger(before, _row_max(s))
     far, beaten = s < best[:, None] - 1, before < best - 1
-    lowest = tl.minimum(tl.where(beaten, LARGEST, lowest), tl.min(tl.where(far, LARGEST, signs[None, :]), 1))
-    highest = tl.maximum(tl.where(beaten, -LARGEST, highest), tl.max(tl.where(far, -LARGEST, signs[None, :]), 1))
+    lowest = tl.minimum(
+        tl.where(beaten, LARGEST, lowest), tl.min(tl.where(far, LARGEST, signs[None, :]), 1)
+    )
+    highest = tl.maximum(
+        tl.where(beaten, -LARGEST, highest), tl.max(tl.where(far, -LARGEST, signs[None, :]), 1)
+    )
     return best, lowest, highest
 
 
@@ -139,16 +160,25 @@ def _smooth_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _smooth_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple,
+    s: tl.tensor,
+    at: tl.tensor,
+    signs: tl.tensor,
+    settings: Settings,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
     before, total = state
     best, scale = _larger(before, _row_max(s)), LOG2E / settings.temperature
-    total = total * tl.exp2((before - best) * scale) + tl.sum(tl.exp2((s - best[:, None]) * scale), 1)
+    total = total * tl.exp2((before - best) * scale) + tl.sum(
+        tl.exp2((s - best[:, None]) * scale), 1
+    )
     return best, total
 
 
 @triton.jit
-def _smooth_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _smooth_value(
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tensor:
     return state[0] + settings.temperature * tl.log(state[1])
 
 
@@ -164,7 +194,9 @@ def _smooth_slopes(
     PLAN: tl.constexpr,
 ) -> tl.tuple:
     shifted = s - tl.load(values + entries, real, 0.0)[:, None]
-    softmax = tl.exp2(tl.minimum(shifted, 0.0, tl.PropagateNan.ALL) * (LOG2E / settings.temperature))
+    softmax = tl.exp2(
+        tl.minimum(shifted, 0.0, tl.PropagateNan.ALL) * (LOG2E / settings.temperature)
+    )
     return tl.load(upstream + entries, real, 0.0)[:, None] * softmax, parameters
 
 
@@ -188,7 +220,12 @@ def _counts_start(PLAN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _counts_update(
-    state: tl.tuple, s: tl.tensor, at: tl.tensor, signs: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple,
+    s: tl.tensor,
+    at: tl.tensor,
+    signs: tl.tensor,
+    settings: Settings,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
     counts = state[0]
     for k in range(PLAN.width):
@@ -197,7 +234,9 @@ def _counts_update(
 
 
 @triton.jit
-def _counts_value(state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr) -> tl.tensor:
+def _counts_value(
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+) -> tl.tensor:
     count = tl.sum(tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, state[0], 0.0), 1)
     return nan_unless(tl.load(settings.sigma + k) > 0, count)
 
@@ -219,7 +258,9 @@ def _counts_slopes(
     PLAN: tl.constexpr,
 ) -> tl.tuple:
     by_mu, by_sigma = parameters
-    s = _larger(s, -1e18)  # far enough for a height of zero, whose product with the distance is zero
+    s = _larger(
+        s, -1e18
+    )  # far enough for a height of zero, whose product with the distance is zero
     slopes = tl.zeros_like(s)
     for k in range(PLAN.width):
         height, distance, inverse = _kernel(s, k, settings)

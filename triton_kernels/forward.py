@@ -51,7 +51,9 @@ def forward_kernel(
     first_scores = (chunk * size(q.items) + first_query + outputs) * size(pairing.slots)
 
     for slot in range(first_slot, end_slot):
-        start, token, length, d_valid = locate(d, document_id(pairing, first_query, slot, end_slot > 0))
+        start, token, length, d_valid = locate(
+            d, document_id(pairing, first_query, slot, end_slot > 0)
+        )
         first, end, holes = real_extent(d, token, length)
         state = fold.start(PLAN)
         # A loop from `first` would make Triton 3.8 and later load element by element.
@@ -61,11 +63,17 @@ def forward_kernel(
             # Masked rows may be loaded: a row only reaches its own column, which is then replaced.
             s = similarities(q, held, d, row_starts(d, start, columns), columns < end, PLAN)[0]
             if d.scale is not None:
-                s = s * q_scales[:, None] * tl.load(d.scale + token + columns, columns < end, 0.0)[None, :]
+                s = (
+                    s
+                    * q_scales[:, None]
+                    * tl.load(d.scale + token + columns, columns < end, 0.0)[None, :]
+                )
             if holes | (at + PLAN.columns > end):
                 s = tl.where(are_real(d, token, columns, columns < end)[None, :], s, float("-inf"))
             # Loaded only if the fold uses them.
-            signs = weighted(d, token + columns, columns < end, tl.full([PLAN.columns], 1, tl.float32))
+            signs = weighted(
+                d, token + columns, columns < end, tl.full([PLAN.columns], 1, tl.float32)
+            )
             state = fold.update(state, s, at, signs, settings, PLAN)
 
         has_values = (first < end) | PLAN.scores_empty_documents
@@ -84,7 +92,9 @@ def forward_kernel(
                 tl.store(token_values + entries * PLAN.width + k, kept, has_entry)
             if scores is not None:
                 terms = tl.where(real, weights * fold.term(value, settings), 0.0)
-                sums = tl.sum(tl.where(members[:, None] == outputs[None, :], terms[:, None], 0.0), 0)
+                sums = tl.sum(
+                    tl.where(members[:, None] == outputs[None, :], terms[:, None], 0.0), 0
+                )
                 sums = tl.where(has_values, sums, tl.where(chunk == 0, settings.empty_score, 0.0))
                 sums = nan_unless(output_valid & d_valid, sums)
                 tl.store(scores + (first_scores + slot) * PLAN.width + k, sums, is_output)

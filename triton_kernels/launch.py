@@ -23,7 +23,7 @@ from lateops.triton_kernels.folds import ARGMAX, FOLDS
 from lateops.triton_kernels.forward import forward_kernel
 from lateops.triton_kernels.tiles import Chip, Tile, Work, power_of_two
 
-# Programs per multiprocessor. Many even out ragged work; few keep the backward's partial sums small.
+# Programs per multiprocessor. Many even out ragged work; few keep partial sums small.
 FORWARD_PROGRAMS, BACKWARD_PROGRAMS = 32, 4
 _FUSED = {"enable_fp_fusion": True}
 
@@ -100,7 +100,9 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
     alignment = math.gcd(dim, *q_strides, *d_strides, 16 // element_bytes)
     aligned = math.gcd(alignment * element_bytes, values.data_ptr(), d.values.data_ptr()) == 16
     narrow = q.length * (1 if listed else queries) <= tiles.NARROW_ROWS
-    tile = choose(chip, Work(element_bytes, dim, aligned, options.normalize, options.fold != MAX, narrow))
+    tile = choose(
+        chip, Work(element_bytes, dim, aligned, options.normalize, options.fold != MAX, narrow)
+    )
 
     span = min(max(q.length, 1), tile.rows)
     most_queries = 1 if listed else tiles.QUERIES_PER_TILE
@@ -147,7 +149,14 @@ def forward(problem: Problem, results: Results) -> None:
     if problem.options.fold == MAX and (winners is not None or problem.d.weight is not None):
         fold = ARGMAX
     forward_kernel[(launch.programs,)](
-        *launch[:3], fold, launch.settings, scores, token_values, winners, launch.plan, **launch.options
+        *launch[:3],
+        fold,
+        launch.settings,
+        scores,
+        token_values,
+        winners,
+        launch.plan,
+        **launch.options,
     )
     if scores is not results.scores:
         torch.sum(scores, 0, out=results.scores)
@@ -179,7 +188,9 @@ def _gradient_depth(problem: Problem) -> tuple[int, int]:
 def _finish(side: Side, rows_of: SideArguments, sums: Tensor, out: Outputs, plan: Plan) -> None:
     rows = tiles.whole_rows(plan.dim.value)
     grid = (side.size * _ceil_div(side.length, rows),)
-    finish_kernel[grid](rows_of, sums, len(sums), out, plan, rows, power_of_two(plan.dim.value), **_FUSED)
+    finish_kernel[grid](
+        rows_of, sums, len(sums), out, plan, rows, power_of_two(plan.dim.value), **_FUSED
+    )
 
 
 def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
@@ -188,7 +199,16 @@ def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outp
     grid = (d.size * _ceil_div(d.length, plan.columns.value), depth_blocks)
     policy, pairs = FOLDS[problem.options.fold], pairs_by_document(problem)
     document_kernel[grid](
-        *launch[:3], policy, launch.settings, saved, *pairs, sums, out, plan, depth, **launch.options
+        *launch[:3],
+        policy,
+        launch.settings,
+        saved,
+        *pairs,
+        sums,
+        out,
+        plan,
+        depth,
+        **launch.options,
     )
     if sums is not None:
         _finish(d, launch.d, sums, out, plan)
@@ -197,14 +217,20 @@ def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outp
 def _sparse_query_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
     plan = launch.plan
     shape = tiles.whole_rows(plan.dim.value), power_of_two(plan.dim.value)
-    sparse_query_kernel[(problem.q.size * problem.q.length,)](*launch[:3], saved, out, plan, *shape, **_FUSED)
+    sparse_query_kernel[(problem.q.size * problem.q.length,)](
+        *launch[:3], saved, out, plan, *shape, **_FUSED
+    )
 
 
 def _dense_query_gradient(
     problem: Problem, launch: Launch, saved: Saved, gradient: Tensor | None, wants_kernels: bool
 ) -> Tensor | None:
     """Fills `gradient`, and returns that of mu and sigma as `[2, K]` if it is wanted."""
-    plan, (depth, depth_blocks), new = launch.plan, _gradient_depth(problem), saved.upstream.new_empty
+    plan, (depth, depth_blocks), new = (
+        launch.plan,
+        _gradient_depth(problem),
+        saved.upstream.new_empty,
+    )
     sums = None if gradient is None else new(launch.slices, *gradient.shape)
     kernels = new(launch.programs, 2, plan.padded_width.value) if wants_kernels else None
     policy = FOLDS[problem.options.fold]

@@ -51,7 +51,9 @@ def row_scales(
 
 
 @triton.jit
-def hold_queries(q: SideArguments, starts: tl.tensor, real: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+def hold_queries(
+    q: SideArguments, starts: tl.tensor, real: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
     """What `similarities` needs of a query tile. The rows are only used if they cover D."""
     rows = load_rows(q, starts, real, tl.arange(0, PLAN.depth), PLAN)
     return starts, real, rows, row_scales(q, starts, real, PLAN)
@@ -80,7 +82,9 @@ def similarities(
         if PLAN.dim <= LONGEST_RUNNING_SUM or q_rows.dtype == tl.int8:
             s = dot(a, tl.trans(b), s, PLAN)
         else:  # an fma, since the compiler would fold a plain sum back into the product
-            s = tl.fma(dot(a, tl.trans(b), tl.zeros_like(s), PLAN), tl.full(s.shape, 1, tl.float32), s)
+            s = tl.fma(
+                dot(a, tl.trans(b), tl.zeros_like(s), PLAN), tl.full(s.shape, 1, tl.float32), s
+            )
         if PLAN.normalize:
             squares += squared_norms(b)
     d_scales = tl.full([PLAN.columns], 1, tl.float32)

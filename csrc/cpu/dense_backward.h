@@ -24,7 +24,8 @@ inline void add_row_gradient(const Problem& p, const Vec* unit, float inverse_no
   auto add = [&](auto term) {
     write_row<Float32>(reinterpret_cast<char*>(to), dim, [&](int v) {
       const int left = dim - v * kLanes;
-      return term(v) + (left < kLanes ? load_part(to + v * kLanes, 4 * left) : load(to + v * kLanes));
+      return term(v) +
+             (left < kLanes ? load_part(to + v * kLanes, 4 * left) : load(to + v * kLanes));
     });
   };
   if (p.normalize) add([&](int v) { return (gradient[v] - unit[v] * radial) * inverse_norm; });
@@ -62,7 +63,8 @@ class DenseWorker {
                      query_rows_ + lane * vectors_);
       std::memset(query_sums_, 0, lanes_.count * vectors_ * sizeof(Vec));
       for (int64_t slot = first_slot; slot < p_.slots; ++slot)
-        if (owns(first, slot)) add_document(slot, p_.d.item(p_.document_id(first, slot)), parameters);
+        if (owns(first, slot))
+          add_document(slot, p_.d.item(p_.document_id(first, slot)), parameters);
       for_each_lane([&](int64_t query, int lane) {
         const int64_t row = (query - first) * p_.q.length + lanes_.positions[lane];
         std::memcpy(query_sums + row * vectors_, query_sums_ + lane * vectors_,
@@ -127,8 +129,8 @@ class DenseWorker {
     for (int n = 0; n < outputs; ++n)
       slopes_at_[n] = reinterpret_cast<const char*>(&slopes_[0]) + n * output_step;
     for_each_panel(vectors_, [&](int first, int width) {
-      multiply<FloatProduct>({slopes_at_, depth_step, rows + first, vectors_, sums + first, vectors_,
-                              depth, accumulate},
+      multiply<FloatProduct>({slopes_at_, depth_step, rows + first, vectors_, sums + first,
+                              vectors_, depth, accumulate},
                              outputs, width, prefetch);
     });
   }
@@ -205,7 +207,8 @@ void run_dense_backward(const Problem& p, const Gradients& g, Threads threads) {
   }
   for (int n = 0; g.kernels && n < parameter_count; ++n) {
     double total = 0;
-    for (int64_t task = 0; task < most_tasks; ++task) total += parameter_sums[task * parameter_count + n];
+    for (int64_t task = 0; task < most_tasks; ++task)
+      total += parameter_sums[task * parameter_count + n];
     g.kernels[n] = float(total);
   }
 }

@@ -37,14 +37,20 @@ struct Span {
   Span(const Side& d, const Item& item) : Span(d, item, 0, item.length) {}
 
   // Blocks are of even size, so that each has the time to prefetch the next.
-  int block_rows() const { return real <= kBlockRows ? real : ceil_div(real, ceil_div(real, kBlockRows)); }
+  int block_rows() const {
+    return real <= kBlockRows ? real : ceil_div(real, ceil_div(real, kBlockRows));
+  }
   bool has_holes() const { return real < end - at; }
 };
 
 class DocumentRows {
  public:
   explicit DocumentRows(const Problem& p)
-      : p_(p), words_(words_of(p)), staged_(words_.in_place ? 0 : kBlockRows * words_.vectors()) {}
+      : p_(p), words_(words_of(p)), staged_(words_.in_place ? 0 : kBlockRows * words_.vectors()) {
+    for (int n = 0; n < kLanes / 2; ++n) first_addresses_[n] = n * p.d.row_stride;
+    for (int r = 0; !words_.in_place && r < kBlockRows; ++r)
+      staged_rows_[r] = reinterpret_cast<const char*>(staged_ + r * words_.vectors());
+  }
 
   // Takes the span's next block; false when there is none. Masked rows are never read.
   // `following` is what will be read after the span.
@@ -52,31 +58,34 @@ class DocumentRows {
     const Side& d = p_.d;
     const Item item = span.item;
     const int taken = count = span.block_rows();
+    const char* const first_row = item.rows;
+    const int64_t stride = d.row_stride;
     if (span.has_holes()) {
       const uint8_t* mask = d.mask + item.first_token;
       int position = span.at;
       for (int r = 0; r < taken; r += mask[position++] != 0) positions[r] = position;
       span.at = position;
+      for (int r = 0; r < taken; ++r) rows[r] = first_row + positions[r] * stride;
     } else {
-      for (int r = 0; r < taken; ++r) positions[r] = span.at + r;
+      // By whole vectors, past the block's end: for int8 rows scalar loops would be a tenth of the
+      // time.
+      const int at = span.at;
+      for (int r = 0; r < taken; r += kLanes) store(positions + r, lane_numbers() + (at + r));
+      Addresses addresses = first_addresses_ + uintptr_t(first_row + at * stride);
+      for (int r = 0; r < taken; r += kLanes / 2, addresses += kLanes / 2 * stride)
+        store(rows + r, addresses);
       span.at += taken;
     }
     span.real -= taken;
-    for (int r = 0; r < taken; ++r) words_at_[r] = rows[r] = d.row(item, positions[r]);
-    for (int r = 0; !words_.in_place && r < taken; ++r) {
-      Vec* staged = staged_ + r * words_.vectors();
-      words_.stage_document(rows[r], p_.dim, staged);
-      words_at_[r] = reinterpret_cast<const char*>(staged);
-    }
+    for (int r = 0; !words_.in_place && r < taken; ++r)
+      words_.stage_document(rows[r], p_.dim, staged_ + r * words_.vectors());
     signs_ = d.weight ? d.weight + item.first_token : nullptr;
-    if (d.scale) {
-      const float* given = d.scale + item.first_token;
-      for (int r = 0; r < taken; ++r) scales[r] = given[positions[r]];
-    }
+    code_scales_ = d.scale ? d.scale + item.first_token + span.at - taken : nullptr;
     const Span& next = span.real ? span : following;
     next_ = d.row(next.item, next.at);
     next_bytes_ = next.block_rows() * words_.row_bytes;
-    if (next.has_holes()) next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
+    if (next.has_holes())
+      next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
     return taken > 0;
   }
 
@@ -91,7 +100,8 @@ class DocumentRows {
     const int steps = tiles * words_.count + vectors * count * steps_per_row;
     Prefetch prefetch{next_, min(ceil_div(next_bytes_, steps), 64)};
     for_each_panel(vectors, [&](int first, int width) {
-      words_.multiply({words_at_, 4, lanes.panel(first), width, similarities_, width, words_.count},
+      words_.multiply({words_.in_place ? rows : staged_rows_, 4, lanes.panel(first), width,
+                       similarities_, width, words_.count},
                       count, width, prefetch);
       // After the first product, which has brought the rows into the cache.
       if (p_.normalize && first == 0) words_.inverse_norms(rows, count, p_.dim, scales);
@@ -99,9 +109,10 @@ class DocumentRows {
         const Column column{similarities_ + v, width, count, positions, signs_, prefetch};
         const Vec own = load(lanes.scales + (first + v) * kLanes);
         if (words_.are_codes()) {
+          const float* given = code_scales_;
           const Ints excess = load<Ints>(lanes.excess + (first + v) * kLanes);
           for (int r = 0; r < column.rows; ++r)
-            column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * scales[r];
+            column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * given[r];
         } else if (p_.normalize) {
           for (int r = 0; r < column.rows; ++r) column[r] = column[r] * own * scales[r];
         }
@@ -111,17 +122,20 @@ class DocumentRows {
   }
 
   int count = 0;
-  int positions[kBlockRows];
-  const char* rows[kBlockRows];
-  float scales[kBlockRows];
+  int positions[whole_vectors(kBlockRows) * kLanes];
+  const char* rows[whole_vectors(kBlockRows) * kLanes];
+  float scales[kBlockRows];  // inverse norms
 
  private:
   const Problem& p_;
   const Words words_;
   Buffer<Vec> staged_;
-  const char* words_at_[kBlockRows];
+  using Addresses = uint64_t __attribute__((vector_size(sizeof(Vec))));
+  Addresses first_addresses_;  // of consecutive rows, from zero
+  const char* staged_rows_[kBlockRows];
   const char* next_ = nullptr;
   const float* signs_ = nullptr;
+  const float* code_scales_ = nullptr;  // of the block; codes are never masked
   int next_bytes_ = 0;
   Vec similarities_[kBlockRows * kPanelVectors];
 };

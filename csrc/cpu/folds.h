@@ -84,7 +84,9 @@ struct Ceiling : FoldDefaults {
   }
   LATEOPS_INLINE void merge(Vec* state, const Vec* later) const {
     const Ints beaten = state[kBest] < later[kBest] - 1, idle = later[kBest] < state[kBest] - 1;
-    auto pick = [&](int field, Vec both) { state[field] = beaten ? later[field] : idle ? state[field] : both; };
+    auto pick = [&](int field, Vec both) {
+      state[field] = beaten ? later[field] : idle ? state[field] : both;
+    };
     pick(kLowest, min(state[kLowest], later[kLowest]));
     pick(kHighest, max(state[kHighest], later[kHighest]));
     state[kBest] = max(later[kBest], state[kBest]);
@@ -114,9 +116,10 @@ struct LogSumExp : FoldDefaults {
                   later[kSum] * exp2((later[kBest] - best) * scale);
     state[kBest] = best;
   }
-  Vec value(const Vec* state, int, Vec) const { return state[kBest] + temperature * log(state[kSum]); }
-  LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec* values,
-                             Vec*) const {
+  Vec value(const Vec* state, int, Vec) const {
+    return state[kBest] + temperature * log(state[kSum]);
+  }
+  LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec* values, Vec*) const {
     for (int r = 0; r < column.rows; ++r)
       column[r] = *upstream * exp2((column[r] - *values) * scale);
   }

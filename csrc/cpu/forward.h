@@ -17,9 +17,8 @@ void fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, Sp
                const Span& following, Vec* state) {
   for (int v = 0; v < lanes.vectors(); ++v) fold.start(state + v * fold.fields());
   while (rows.take(span, following))
-    rows.multiply(lanes, fold.prefetch_steps(), [&](int v, Column column) {
-      fold.update(state + v * fold.fields(), column);
-    });
+    rows.multiply(lanes, fold.prefetch_steps(),
+                  [&](int v, Column column) { fold.update(state + v * fold.fields(), column); });
 }
 
 template <class Fold>
@@ -70,7 +69,8 @@ class Scorer {
     for (int k = 0; k < p_.width; ++k) {
       for (int v = 0; v < lanes_.vectors(); ++v) {
         const Vec* state = state_ + v * fold_.fields();
-        store(values_ + v * kLanes, has_values ? fold_.value(state, k, load(lanes_.weights + v * kLanes)) : Vec{});
+        store(values_ + v * kLanes,
+              has_values ? fold_.value(state, k, load(lanes_.weights + v * kLanes)) : Vec{});
         if constexpr (Fold::kHasWinner) store(winners_ + v * kLanes, fold_.winner(state));
       }
       if (Fold::kHasWinner && p_.d.weight && any_real)

@@ -12,9 +12,9 @@
 namespace lateops {
 
 // Only those for this architecture are defined.
-#define LATEOPS_DECLARE(name)    \
-  namespace name {               \
-  extern const Kernels kernels;  \
+#define LATEOPS_DECLARE(name)   \
+  namespace name {              \
+  extern const Kernels kernels; \
   }
 LATEOPS_DECLARE(avx512_bf16)
 LATEOPS_DECLARE(avx512_vnni)
@@ -32,10 +32,11 @@ inline std::vector<InstructionSet> supported_instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl");
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", avx512_bf16::kernels});
+  if (has_vnni && __builtin_cpu_supports("avx512bf16"))
+    sets.push_back({"avx512_bf16", avx512_bf16::kernels});
   if (has_vnni) sets.push_back({"avx512_vnni", avx512_vnni::kernels});
   if (has_avx512) sets.push_back({"avx512", avx512::kernels});
   if (has_avx2) sets.push_back({"avx2", avx2::kernels});

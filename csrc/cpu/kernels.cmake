@@ -1,11 +1,14 @@
 # The library cpu_kernels: kernels.cpp once per instruction set in instruction_sets.h.
+set(KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels are tuned at -O2; sanitizers build faster below")
 add_library(cpu_kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/threads.cpp)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cpp)
   target_compile_definitions(${name} PRIVATE LATEOPS_ISA=${name})
+  # With -ftree-ter, GCC 12 keeps two copies of each integer sum, and the int8 scan takes twice as long.
   target_compile_options(${name} PRIVATE
-    -O2 -Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+    ${KERNEL_OPTIMIZATION} -Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
+    $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter> ${ARGN})
   target_link_libraries(cpu_kernels PRIVATE ${name})
 endfunction()
 

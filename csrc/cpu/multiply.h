@@ -8,11 +8,12 @@ namespace lateops::LATEOPS_ISA {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 
-// Rows per register tile. Each panel vector and the broadcast take a register too, and past ten
-// rows their pointers no longer fit the integer registers.
+// Rows per register tile. Each panel vector and the broadcast take a register too. Past ten
+// rows their pointers no longer fit the integer registers; past eight, GCC spills int8 sums.
 constexpr int tile_rows(int vectors, int temporaries = 0) {
-  const int fitting = (kRegisters - vectors - 1 - temporaries) / vectors;
-  return fitting < 10 ? fitting : 10;
+  const int fitting = (kRegisters - vectors - 1 - temporaries) / vectors,
+            most = temporaries ? 8 : 10;
+  return fitting < most ? fitting : most;
 }
 
 // Rounding error grows with the length of a running sum, so long rows are summed in blocks.
@@ -69,11 +70,11 @@ void multiply_tile(const Operands& o, int first_row, int first_word, Prefetch& p
 
   const bool accumulate = o.accumulate || first_word > 0;
   const int64_t out_stride = o.out_stride;
-  Vec* out = o.out + first_row * out_stride;
+  Sums* out = reinterpret_cast<Sums*>(o.out) + first_row * out_stride;
   LATEOPS_UNROLL
   for (int r = 0; r < Rows; ++r, out += out_stride) {
     LATEOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) out[v] = Vec(accumulate ? Sums(out[v]) + sums[r][v] : sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) out[v] = accumulate ? out[v] + sums[r][v] : sums[r][v];
   }
 }
 
@@ -94,8 +95,8 @@ template <class Product, int Vectors = kPanelVectors>
 void multiply(const Operands& o, int rows, int vectors, Prefetch& prefetch) {
   if constexpr (Vectors > 1)
     if (vectors < Vectors) return multiply<Product, Vectors - 1>(o, rows, vectors, prefetch);
-  multiply_tiles<Product, Vectors>(o, rows, prefetch,
-                                   std::make_index_sequence<tile_rows(Vectors, Product::kTemporaries)>{});
+  multiply_tiles<Product, Vectors>(
+      o, rows, prefetch, std::make_index_sequence<tile_rows(Vectors, Product::kTemporaries)>{});
 }
 
 // Calls body(first, count) for panels of even width that cover `vectors`.

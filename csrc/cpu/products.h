@@ -35,8 +35,8 @@ struct Int8Product {
   using Sums = Ints;
   static LATEOPS_INLINE Ints add(Ints sums, Vec a, Vec b) {
 #if defined(__AVX512VNNI__)
-    // VNNI wants one side unsigned, so the row's codes are raised by 128. QueryLanes has the excess.
-    // In assembly, since with intrinsics GCC 12 copies every sum twice and does the xor on scalars.
+    // VNNI wants one side unsigned, so the row's codes are raised by 128. QueryLanes has the
+    // excess. In assembly, since GCC would do the xor on a scalar, which is then slow to broadcast.
     asm("vpxord %1, %0, %0" : "+v"(a) : "v"(Bits{} + 0x80808080));
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
@@ -53,7 +53,8 @@ struct Int8Product {
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(a), int8x16_t(b)));
 #elif defined(__aarch64__)
     const int8x16_t x = int8x16_t(a), y = int8x16_t(b);
-    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+    const int16x8_t pairs =
+        vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
     return Ints(vpadalq_s16(int32x4_t(sums), pairs));
 #else
     using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
@@ -70,7 +71,8 @@ LATEOPS_INLINE Vec expand_signs(uint64_t bits) {
   return Vec(_mm512_mask_blend_epi8(bits, _mm512_set1_epi8(-1), _mm512_set1_epi8(1)));
 #else
   // The multiply moves bit n of a lane's four to its byte n.
-  const Bits ones = ((uint32_t(bits) + Bits{}) >> Bits(4 * lane_numbers()) & 15) * 0x204081 & 0x01010101;
+  const Bits ones =
+      ((uint32_t(bits) + Bits{}) >> Bits(4 * lane_numbers()) & 15) * 0x204081 & 0x01010101;
   return Vec(~(ones * 0xfe));
 #endif
 }

@@ -31,8 +31,9 @@ class QueryLanes {
 
   QueryLanes(const Problem& p, int capacity)
       : capacity(capacity), segments(capacity), rows(capacity), tokens(capacity),
-        positions(capacity), weights(capacity + kLanes), scales(capacity), excess(capacity), p_(p), words_(words_of(p)),
-        panels_(capacity / kLanes * words_.count), staged_(kLanes * words_.vectors()) {}
+        positions(capacity), weights(capacity + kLanes), scales(capacity), excess(capacity), p_(p),
+        words_(words_of(p)), panels_(capacity / kLanes * words_.count),
+        staged_(kLanes * words_.vectors()) {}
 
   // Takes tokens from the cursor on, up to query `end`, and moves the cursor past them.
   void take(QueryCursor& at, int64_t end) {
@@ -58,7 +59,8 @@ class QueryLanes {
       for (int v = 0; v < width; ++v) transpose_vector(first + v, panel(first) + v, width);
       if (words_.are_codes()) measure_excess(first, width);
     });
-    for (int lane = 0; words_.are_codes() && lane < count; ++lane) scales[lane] = p_.q.scale[tokens[lane]];
+    for (int lane = 0; words_.are_codes() && lane < count; ++lane)
+      scales[lane] = p_.q.scale[tokens[lane]];
   }
 
   int vectors() const { return whole_vectors(count); }
@@ -78,7 +80,8 @@ class QueryLanes {
   void measure_excess(int first_vector, int width) {
     for (int v = 0; v < width; ++v) {
       Ints sums{};
-      for (int k = 0; k < words_.count; ++k) sums = Int8Product::add(sums, Vec{}, panel(first_vector)[k * width + v]);
+      for (int k = 0; k < words_.count; ++k)
+        sums = Int8Product::add(sums, Vec{}, panel(first_vector)[k * width + v]);
       store(excess + (first_vector + v) * kLanes, sums);
     }
   }

@@ -1,4 +1,5 @@
-// Reading and writing one token's row in any dtype. A float row is padded with zeros to whole vectors.
+// Reading and writing one token's row in any dtype. A float row is padded with zeros to whole
+// vectors.
 #pragma once
 
 #include "simd.h"
@@ -79,7 +80,8 @@ LATEOPS_INLINE void inverse_norms_of(const char* const* rows, int dim, float* ou
     add([&](const char* row) { return load<Stored>(row + at); });
   if (rest) add([&](const char* row) { return load_part<Stored>(row + full, rest); });
   LATEOPS_UNROLL
-  for (int r = 0; r < Rows; ++r) out[r] = 1 / max(kNormFloor, __builtin_sqrtf(sum_lanes(squares[r])));
+  for (int r = 0; r < Rows; ++r)
+    out[r] = 1 / max(kNormFloor, __builtin_sqrtf(sum_lanes(squares[r])));
 }
 
 template <class Element>

@@ -33,9 +33,12 @@ struct DenseVisits {
     if (!OwnsQuery) pairs = PairsOfDocument(p, a.g, id);
     count = OwnsQuery ? smaller(a.slots_per_block, p.slots - first_slot) : pairs.count;
   }
-  LATEOPS_DEVICE int64_t pair(int64_t n) const { return OwnsQuery ? id * p.slots + first_slot + n : pairs[n]; }
+  LATEOPS_DEVICE int64_t pair(int64_t n) const {
+    return OwnsQuery ? id * p.slots + first_slot + n : pairs[n];
+  }
   LATEOPS_DEVICE Stretch stretch(int64_t n) const {
-    const Item item = OwnsQuery ? p.d.item(p.document_id(id, first_slot + n)) : p.q.item(pairs.query(n));
+    const Item item =
+        OwnsQuery ? p.d.item(p.document_id(id, first_slot + n)) : p.q.item(pairs.query(n));
     return {item, 0, item.length};
   }
 };
@@ -47,14 +50,16 @@ struct Split {
   LATEOPS_DEVICE Split(float first, float second) {
     const uint32_t a = as_bits(first) & 0xffff0000, b = as_bits(second) & 0xffff0000;
     high = a >> 16 | b;
-    low = encode(BFloat16{}, first - as_float(a)) | uint32_t(encode(BFloat16{}, second - as_float(b))) << 16;
+    low = encode(BFloat16{}, first - as_float(a)) |
+          uint32_t(encode(BFloat16{}, second - as_float(b))) << 16;
   }
 };
 
 // sums += slopes @ streamed, for the warp's 16 of a slab's 64 columns. The slopes are two slabs, of
 // their high and their low parts.
 template <class Element>
-LATEOPS_DEVICE void add_slope_product(float (&sums)[2][2][4], const char* slopes, const char* streamed) {
+LATEOPS_DEVICE void add_slope_product(float (&sums)[2][2][4], const char* slopes,
+                                      const char* streamed) {
   LATEOPS_UNROLL
   for (int k = 0; k < kTileRows; k += 16) {
     uint32_t b[4], rest[4];
@@ -81,11 +86,12 @@ LATEOPS_DEVICE void add_slope_product(float (&sums)[2][2][4], const char* slopes
   }
 }
 
-// Stores the slopes of a tile, each times its streamed row's scale. Bit r of `real_rows` is for row r.
+// Stores the slopes of a tile, each times its streamed row's scale. Bit r of `real_rows` is for row
+// r.
 template <bool OwnsQuery, class Fold>
 LATEOPS_DEVICE void store_slopes(const DenseArguments& a, const Fold& fold,
-                                        const Similarities<Narrow>& tile, int64_t pair, int first_row,
-                                        uint64_t real_rows, float* parameters, char* out) {
+                                 const Similarities<Narrow>& tile, int64_t pair, int first_row,
+                                 uint64_t real_rows, float* parameters, char* out) {
   // Folds want the query tokens along the first axis.
   Upstream upstream{a.g.upstream, a.p.token_values};
   float s[4][4];
@@ -110,13 +116,16 @@ LATEOPS_DEVICE void store_slopes(const DenseArguments& a, const Fold& fold,
   }
 }
 
-// The pipeline's stages, two slabs of slopes, the held rows, and each warp's sums for the parameters.
+// The pipeline's stages, two slabs of slopes, the held rows, and each warp's sums for the
+// parameters.
 LATEOPS_INLINE int dense_shared_bytes(const Problem& p) {
-  return kPipelineBytes + (2 + slab_count(p.dim)) * Narrow::kSlabBytes + kWarps * 2 * p.width * sizeof(float);
+  return kPipelineBytes + (2 + slab_count(p.dim)) * Narrow::kSlabBytes +
+         kWarps * 2 * p.width * sizeof(float);
 }
 
 template <class Element, class Fold, bool OwnsQuery>
-LATEOPS_KERNEL(kThreads, 2) dense_kernel(const DenseArguments a) {
+LATEOPS_KERNEL(kThreads, 2)
+dense_kernel(const DenseArguments a) {
   const Problem& p = a.p;
   const Side &own = OwnsQuery ? p.q : p.d, &other = OwnsQuery ? p.d : p.q;
   int rest = block_index();
@@ -125,14 +134,17 @@ LATEOPS_KERNEL(kThreads, 2) dense_kernel(const DenseArguments a) {
     rest /= count;
     return index;
   };
-  const int first_slab = take(a.depth_blocks) * kGradientSlabs, first_row = take(a.row_blocks) * Narrow::kRows;
+  const int first_slab = take(a.depth_blocks) * kGradientSlabs,
+            first_row = take(a.row_blocks) * Narrow::kRows;
   const int slice = take(a.slices), id = rest;
 
   char *slopes = shared_memory() + kPipelineBytes, *held_memory = slopes + 2 * Narrow::kSlabBytes;
-  float* parameters = reinterpret_cast<float*>(held_memory + slab_count(p.dim) * Narrow::kSlabBytes);
+  float* parameters =
+      reinterpret_cast<float*>(held_memory + slab_count(p.dim) * Narrow::kSlabBytes);
   const int parameter_count = OwnsQuery && a.parameters ? Fold::kParameters * p.width : 0;
   for (int n = thread_index(); n < kWarps * parameter_count; n += kThreads) parameters[n] = 0;
-  float* own_parameters = parameter_count && first_slab == 0 ? parameters + warp() * parameter_count : nullptr;
+  float* own_parameters =
+      parameter_count && first_slab == 0 ? parameters + warp() * parameter_count : nullptr;
 
   const Item item = own.item(id);
   const Stretch rows{item, first_row, smaller(first_row + Narrow::kRows, item.length)};
@@ -143,7 +155,8 @@ LATEOPS_KERNEL(kThreads, 2) dense_kernel(const DenseArguments a) {
   HeldRows<Element, Narrow> held(held_memory, a.format, own.values, p.normalize, [&](int r) {
     return real_rows >> r & 1 ? own.row(item, first_row + r) : nullptr;
   });
-  Pipeline<DenseVisits<OwnsQuery>> pipeline(other, visits, a.format, shared_memory(), first_slab, slabs);
+  Pipeline<DenseVisits<OwnsQuery>> pipeline(other, visits, a.format, shared_memory(), first_slab,
+                                            slabs);
   held.await();
 
   const Fold fold(p);
@@ -163,7 +176,8 @@ LATEOPS_KERNEL(kThreads, 2) dense_kernel(const DenseArguments a) {
   LATEOPS_UNROLL
   for (int r = 0; r < 4; ++r) {
     if (!a.sums || !(real_rows >> Narrow::row(r) & 1)) continue;
-    float* row = a.sums + (slice * own.tokens + item.first_token + first_row + Narrow::row(r)) * stride;
+    float* row =
+        a.sums + (slice * own.tokens + item.first_token + first_row + Narrow::row(r)) * stride;
     LATEOPS_UNROLL
     for (int n = 0; n < 4 * kGradientSlabs; ++n) {
       const int c = n % 4, column = (first_slab + n / 4) * kSlabDepth + Narrow::column(c);
@@ -180,21 +194,23 @@ LATEOPS_KERNEL(kThreads, 2) dense_kernel(const DenseArguments a) {
 
 // Each warp adds up one token's slices, and writes its gradient.
 template <class Element, bool OwnsQuery>
-LATEOPS_KERNEL(kThreads, 4) dense_finish_kernel(const DenseArguments a) {
+LATEOPS_KERNEL(kThreads, 4)
+dense_finish_kernel(const DenseArguments a) {
   const Side& side = OwnsQuery ? a.p.q : a.p.d;
   const int blocks = ceil_div<int>(side.length, kWarps), stride = padded_dim(a.p.dim);
   const Item item = side.item(int(block_index()) / blocks);
   const int position = int(block_index()) % blocks * kWarps + warp();
   if (position >= item.length) return;
   // Any weights are already in the upstream gradient.
-  finish_row<Element>(a.p, a.format, side, item, position, 1, OwnsQuery ? a.g.q : a.g.d, [&](int column) {
-    Four total{};
-    for (int slice = 0; slice < a.slices; ++slice) {
-      const float* sums = a.sums + (slice * side.tokens + item.first_token + position) * stride;
-      add_scaled(total, 1, aligned<Four>(sums + column));
-    }
-    return total;
-  });
+  finish_row<Element>(
+      a.p, a.format, side, item, position, 1, OwnsQuery ? a.g.q : a.g.d, [&](int column) {
+        Four total{};
+        for (int slice = 0; slice < a.slices; ++slice) {
+          const float* sums = a.sums + (slice * side.tokens + item.first_token + position) * stride;
+          add_scaled(total, 1, aligned<Four>(sums + column));
+        }
+        return total;
+      });
 }
 
 // Each warp adds up the blocks' sums for one of the fold's parameters.
@@ -208,7 +224,8 @@ LATEOPS_KERNEL(kThreads, 4) parameter_kernel(const ParameterArguments a) {
   const int n = block_index() * kWarps + warp();
   if (n >= a.count) return;
   float sum = 0;
-  for (int64_t block = lane(); block < a.blocks; block += 32) sum += a.partial_sums[block * a.count + n];
+  for (int64_t block = lane(); block < a.blocks; block += 32)
+    sum += a.partial_sums[block * a.count + n];
   sum = sum_across<32>(sum);
   if (lane() == 0) a.out[n] = sum;
 }

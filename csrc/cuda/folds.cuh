@@ -101,7 +101,8 @@ struct LogSumExp : RegisterFold<LogSumExp> {
   }
   LATEOPS_DEVICE Partial merge(Partial a, Partial b) const {
     const float best = max_keeping_nan(a.first, b.first);
-    return {best, a.second * fast_exp2((a.first - best) * scale) + b.second * fast_exp2((b.first - best) * scale)};
+    return {best, a.second * fast_exp2((a.first - best) * scale) +
+                      b.second * fast_exp2((b.first - best) * scale)};
   }
   LATEOPS_DEVICE float value(Partial total, int) const {
     return total.first + temperature * logf(total.second);
@@ -110,7 +111,8 @@ struct LogSumExp : RegisterFold<LogSumExp> {
   LATEOPS_DEVICE void slopes(float (&s)[4][4], const Upstream& upstream, float*) const {
     LATEOPS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float gradient = upstream.read(upstream.gradients, i), value = upstream.read(upstream.values, i);
+      const float gradient = upstream.read(upstream.gradients, i),
+                  value = upstream.read(upstream.values, i);
       LATEOPS_UNROLL
       for (float& x : s[i]) x = gradient * fast_exp2((x > value ? 0 : x - value) * scale);
     }
@@ -130,7 +132,9 @@ struct Counts {
   };
   struct Kernel {
     float centre, inverse_width, steepness;
-    LATEOPS_DEVICE float height(float distance) const { return fast_exp2(distance * distance * -steepness); }
+    LATEOPS_DEVICE float height(float distance) const {
+      return fast_exp2(distance * distance * -steepness);
+    }
   };
 
   LATEOPS_DEVICE explicit Counts(const Problem& p)
@@ -161,7 +165,9 @@ struct Counts {
   LATEOPS_DEVICE float value(Partial total, int k) const {
     return sigma[k] > 0 ? total.sum : not_a_number();
   }
-  LATEOPS_DEVICE float term(float count) const { return logf(max_keeping_nan(count + shift, floor)); }
+  LATEOPS_DEVICE float term(float count) const {
+    return logf(max_keeping_nan(count + shift, floor));
+  }
   // `parameters`, if not null, is this warp's [2, K] sums for mu and sigma.
   LATEOPS_DEVICE void slopes(float (&s)[4][4], const Upstream& upstream, float* parameters) const {
     float sums[4][4] = {};
@@ -175,13 +181,15 @@ struct Counts {
         for (int j = 0; j < 4; ++j) {
           // Not -inf, whose product with its height of zero would be NaN.
           const float distance = max_keeping_nan(s[i][j], -1e18f) - bump.centre;
-          const float pull = bump.height(distance) * gradient * distance * (bump.inverse_width * bump.inverse_width);
+          const float pull = bump.height(distance) * gradient * distance *
+                             (bump.inverse_width * bump.inverse_width);
           sums[i][j] -= pull, by_mu += pull, by_sigma += pull * distance;
         }
       }
       if (!parameters) continue;
       by_mu = sum_across<32>(by_mu), by_sigma = sum_across<32>(by_sigma);
-      if (lane() == 0) parameters[k] += by_mu, parameters[kernels + k] += by_sigma * bump.inverse_width;
+      if (lane() == 0)
+        parameters[k] += by_mu, parameters[kernels + k] += by_sigma * bump.inverse_width;
     }
     LATEOPS_UNROLL
     for (int n = 0; n < 16; ++n) s[n / 4][n % 4] = sums[n / 4][n % 4];

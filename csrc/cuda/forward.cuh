@@ -125,13 +125,15 @@ LATEOPS_DEVICE auto& stored_partial(const ForwardArguments& a, int64_t part, int
 }
 
 template <class Element, class S, class Fold>
-LATEOPS_KERNEL(kThreads, S::kResidentBlocks) forward_kernel(const ForwardArguments a) {
+LATEOPS_KERNEL(kThreads, S::kResidentBlocks)
+forward_kernel(const ForwardArguments a) {
   const Problem& p = a.p;
   const ForwardMemory<S, Fold> memory(p);
   // Neighbouring blocks take the same documents, so that those come from memory once.
   const int block = block_index(), group = block % a.groups, part = block / a.groups % a.parts;
   const int64_t first_slot = block / a.groups / a.parts * a.slots_per_block;
-  const DocumentVisits visits{a, group, first_slot, smaller(a.slots_per_block, p.slots - first_slot), part};
+  const DocumentVisits visits{a, group, first_slot,
+                              smaller(a.slots_per_block, p.slots - first_slot), part};
   Fold fold(p);
 
   // Warps side by side each published a partial for this thread's row.
@@ -148,7 +150,8 @@ LATEOPS_KERNEL(kThreads, S::kResidentBlocks) forward_kernel(const ForwardArgumen
     const QueryRow row(a, group, turn, S::kRows);
     if (thread_index() < S::kRows) memory.rows[thread_index()] = row.data;
     sync_block();
-    HeldRows<Element, S> held(memory.held, a.format, p.q.values, p.normalize, [&](int r) { return memory.rows[r]; });
+    HeldRows<Element, S> held(memory.held, a.format, p.q.values, p.normalize,
+                              [&](int r) { return memory.rows[r]; });
     Pipeline<DocumentVisits> pipeline(p.d, visits, a.format, memory.stages);
     held.await();
 
@@ -163,7 +166,8 @@ LATEOPS_KERNEL(kThreads, S::kResidentBlocks) forward_kernel(const ForwardArgumen
       fold.publish(memory.partials);
       sync_block();  // the partials are complete, and the last document's terms have been summed
       if (a.parts == 1) {
-        write_results<S>(a, fold, row, turn, first_slot + n, document.item, first_real, memory.terms, total);
+        write_results<S>(a, fold, row, turn, first_slot + n, document.item, first_real,
+                         memory.terms, total);
         continue;
       }
       const int64_t stored = first_part(a, group, first_slot + n, turn) + part;
@@ -176,7 +180,8 @@ LATEOPS_KERNEL(kThreads, S::kResidentBlocks) forward_kernel(const ForwardArgumen
 }
 
 template <class S, class Fold>
-LATEOPS_KERNEL(kThreads, 4) merge_kernel(const ForwardArguments a) {
+LATEOPS_KERNEL(kThreads, 4)
+merge_kernel(const ForwardArguments a) {
   const Problem& p = a.p;
   const int group = int(block_index()) % a.groups, slot = int(block_index()) / a.groups;
   const Item document = p.d.item(p.document_id(group, slot));

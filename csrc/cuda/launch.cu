@@ -56,7 +56,8 @@ T* allocate(const Place& place, size_t count) {
 }
 
 template <class Arguments>
-void launch(const Queue& queue, void (*kernel)(Arguments), int64_t blocks, int shared_bytes, const Arguments& arguments) {
+void launch(const Queue& queue, void (*kernel)(Arguments), int64_t blocks, int shared_bytes,
+            const Arguments& arguments) {
   if (blocks > INT_MAX) throw std::invalid_argument("lateops: too many items for one CUDA grid");
   queue.launch(kernel, int(blocks), kThreads, shared_bytes, kSharedLimit, arguments);
 }
@@ -68,7 +69,8 @@ void launch_forward(const Problem& p, const Place& place, const Queue& queue) {
   a.span = std::min(length, S::kRows);
   a.queries_per_tile = p.listed ? 1 : S::kRows / a.span;
   a.turns = ceil_div(length, S::kRows);
-  const int64_t groups = ceil_div<int64_t>(p.q.count, a.queries_per_tile), chips = queue.multiprocessors();
+  const int64_t groups = ceil_div<int64_t>(p.q.count, a.queries_per_tile),
+                chips = queue.multiprocessors();
   a.groups = int(groups);
   a.slots_per_block = ceil_div(p.slots, ceil_div(kForwardBlocks * chips, groups));
   const int64_t blocks = groups * ceil_div(p.slots, a.slots_per_block);
@@ -83,7 +85,8 @@ void launch_forward(const Problem& p, const Place& place, const Queue& queue) {
     a.part_partials = allocate<typename Fold::Partial>(place, parts * p.width * S::kRows);
     a.part_first_reals = allocate<int>(place, parts);
   }
-  launch(queue, forward_kernel<Element, S, Fold>, blocks * a.parts, ForwardMemory<S, Fold>::bytes(p), a);
+  launch(queue, forward_kernel<Element, S, Fold>, blocks * a.parts,
+         ForwardMemory<S, Fold>::bytes(p), a);
   if (a.parts > 1)
     launch(queue, merge_kernel<S, Fold>, groups * p.slots, p.width * S::kRows * sizeof(float), a);
 }
@@ -91,12 +94,13 @@ void launch_forward(const Problem& p, const Place& place, const Queue& queue) {
 template <class Element>
 void launch_sparse(const Problem& p, const Gradients& g, const Queue& queue) {
   const int row_bytes = padded_dim(p.dim) * sizeof(float);
-  const SparseArguments a{p, g, format_of(p), std::min<int>(kSparseSumBytes / row_bytes, p.d.length)};
+  const SparseArguments a{p, g, format_of(p),
+                          std::min<int>(kSparseSumBytes / row_bytes, p.d.length)};
   if (g.q.values || g.q.weight)
     launch(queue, sparse_query_kernel<Element>, p.q.count * p.q.length, kWarps * row_bytes, a);
   if (g.d.values || g.d.weight)
-    launch(queue, sparse_document_kernel<Element>, p.d.count * ceil_div<int>(p.d.length, a.block_rows),
-           a.block_rows * row_bytes, a);
+    launch(queue, sparse_document_kernel<Element>,
+           p.d.count * ceil_div<int>(p.d.length, a.block_rows), a.block_rows * row_bytes, a);
 }
 
 template <class Element, class Fold, bool OwnsQuery>
@@ -108,7 +112,8 @@ void launch_dense(const Problem& p, const Gradients& g, const Place& place, cons
   a.row_blocks = ceil_div<int>(side.length, Narrow::kRows);
   a.depth_blocks = wants_rows ? ceil_div<int>(p.dim, kGradientDepth) : 1;
   const int64_t per_slice = side.count * a.row_blocks * a.depth_blocks;
-  const int64_t wanted = OwnsQuery ? ceil_div<int64_t>(kBackwardBlocks * queue.multiprocessors(), per_slice) : 1;
+  const int64_t wanted =
+      OwnsQuery ? ceil_div<int64_t>(kBackwardBlocks * queue.multiprocessors(), per_slice) : 1;
   a.slots_per_block = ceil_div(p.slots, wanted);
   a.slices = ceil_div(p.slots, a.slots_per_block);
   const int64_t blocks = per_slice * a.slices;
@@ -118,7 +123,8 @@ void launch_dense(const Problem& p, const Gradients& g, const Place& place, cons
 
   launch(queue, dense_kernel<Element, Fold, OwnsQuery>, blocks, dense_shared_bytes(p), a);
   if (wants_rows)
-    launch(queue, dense_finish_kernel<Element, OwnsQuery>, side.count * ceil_div<int>(side.length, kWarps), 0, a);
+    launch(queue, dense_finish_kernel<Element, OwnsQuery>,
+           side.count * ceil_div<int>(side.length, kWarps), 0, a);
   if (wants_parameters)
     launch(queue, parameter_kernel, ceil_div(parameters, kWarps), 0,
            ParameterArguments{a.parameters, int(blocks), parameters, g.kernels});
@@ -135,7 +141,8 @@ void forward(const Problem& p, const Place& place) {
     with_fold(p, [&](auto tag) {
       using Element = decltype(element);
       using Policy = typename decltype(tag)::Type;
-      if (has_many_rows && ForwardMemory<Wide, Policy>::bytes(p) <= kSharedLimit) launch_forward<Element, Wide, Policy>(p, place, queue);
+      if (has_many_rows && ForwardMemory<Wide, Policy>::bytes(p) <= kSharedLimit)
+        launch_forward<Element, Wide, Policy>(p, place, queue);
       else launch_forward<Element, Narrow, Policy>(p, place, queue);
     });
   });

@@ -5,7 +5,8 @@
 
 namespace lateops::cuda {
 
-// Each warp has 32 held rows. `WarpsDown` warps lie down the rows, and the rest share a tile's columns.
+// Each warp has 32 held rows. `WarpsDown` warps lie down the rows, and the rest share a tile's
+// columns.
 template <int WarpsDown>
 struct Shape {
   static constexpr int kWarpsAcross = kWarps / WarpsDown;
@@ -44,7 +45,8 @@ class HeldRows {
  public:
   // row_at(r) is null for a row of zeros. The whole block calls it.
   template <class RowAt>
-  LATEOPS_DEVICE HeldRows(char* memory, RowFormat format, const char* anywhere, bool normalize, RowAt row_at)
+  LATEOPS_DEVICE HeldRows(char* memory, RowFormat format, const char* anywhere, bool normalize,
+                          RowAt row_at)
       : memory_(memory), dim_(format.dim), normalize_(normalize) {
     for (int n = 0; n < slab_count(dim_); ++n)
       fill_slab<S::kRows>(memory + n * S::kSlabBytes, n, format, anywhere, row_at);
@@ -69,7 +71,8 @@ class HeldRows {
 
   // Calls use(Similarities) for each tile of the stretch that has a real row.
   template <class Visits, class Use>
-  LATEOPS_DEVICE void for_each_tile(Pipeline<Visits>& pipeline, const Side& side, const Stretch& stretch, Use use) const {
+  LATEOPS_DEVICE void for_each_tile(Pipeline<Visits>& pipeline, const Side& side,
+                                    const Stretch& stretch, Use use) const {
     for (int at = stretch.begin; at < stretch.end; at += kTileRows) {
       Similarities<S> tile;
       tile.at = at, tile.real_columns = stretch.real_rows(side, at);
@@ -112,7 +115,8 @@ class HeldRows {
         }
         if (!normalize_) continue;
         LATEOPS_UNROLL
-        for (int w = 0; w < 2 * kFragments; ++w) column_squares[w / 2] += squares<Element>(b[w / 4][w % 4]);
+        for (int w = 0; w < 2 * kFragments; ++w)
+          column_squares[w / 2] += squares<Element>(b[w / 4][w % 4]);
       }
     }
     LATEOPS_UNROLL
@@ -125,7 +129,8 @@ class HeldRows {
     if (~tile.real_columns) hide_masked_columns(tile);
   }
 
-  LATEOPS_DEVICE void scale(Similarities<S>& tile, const float (&column_squares)[kFragments]) const {
+  LATEOPS_DEVICE void scale(Similarities<S>& tile,
+                            const float (&column_squares)[kFragments]) const {
     LATEOPS_UNROLL
     for (int n = 0; n < kFragments; ++n) {
       // Quad g summed the squares of the fragment's column g.
@@ -134,7 +139,8 @@ class HeldRows {
       for (int c = 2 * n; c < 2 * n + 2; ++c) {
         tile.column_scales[c] = shuffle(own, 4 * (2 * place_in_quad() + c % 2));
         LATEOPS_UNROLL
-        for (int r = 0; r < 4; ++r) tile.s[r][c] = tile.s[r][c] * scales_[r] * tile.column_scales[c];
+        for (int r = 0; r < 4; ++r)
+          tile.s[r][c] = tile.s[r][c] * scales_[r] * tile.column_scales[c];
       }
     }
   }

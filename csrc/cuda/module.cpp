@@ -27,10 +27,13 @@ void at_place(int device, uintptr_t stream, const py::function& make_bytes, Call
 PYBIND11_MODULE(_cuda, module) {
   module.attr("MAX_DIM") = cuda::kMaxDim;
   module.def("require_device", cuda::require_device);
-  module.def("forward", [](std::string_view problem, int device, uintptr_t stream, const py::function& make_bytes) {
-    at_place(device, stream, make_bytes, [&](const cuda::Place& place) { cuda::forward(unpack<Problem>(problem), place); });
+  module.def("forward", [](std::string_view problem, int device, uintptr_t stream,
+                           const py::function& make_bytes) {
+    at_place(device, stream, make_bytes,
+             [&](const cuda::Place& place) { cuda::forward(unpack<Problem>(problem), place); });
   });
-  module.def("backward", [](std::string_view problem, std::string_view gradients, int device, uintptr_t stream, const py::function& make_bytes) {
+  module.def("backward", [](std::string_view problem, std::string_view gradients, int device,
+                            uintptr_t stream, const py::function& make_bytes) {
     at_place(device, stream, make_bytes, [&](const cuda::Place& place) {
       cuda::backward(unpack<Problem>(problem), unpack<Gradients>(gradients), place);
     });

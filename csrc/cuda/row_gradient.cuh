@@ -46,8 +46,9 @@ LATEOPS_DEVICE float row_scale(const Problem& p, const char* row, RowFormat form
 // Writes a token's gradients. sums(column) is the gradient of its row as that was multiplied:
 // normalised, and without `weight`.
 template <class Element, class Sums>
-LATEOPS_DEVICE void finish_row(const Problem& p, RowFormat format, const Side& side, const Item& item,
-                               int position, float weight, const SideGradient& out, Sums sums) {
+LATEOPS_DEVICE void finish_row(const Problem& p, RowFormat format, const Side& side,
+                               const Item& item, int position, float weight,
+                               const SideGradient& out, Sums sums) {
   const int64_t token = item.first_token + position;
   const char* row = side.row(item, position);
   auto write = [&](int column, const Four& gradient) {
@@ -64,7 +65,8 @@ LATEOPS_DEVICE void finish_row(const Problem& p, RowFormat format, const Side& s
   const float scale = real ? row_scale<Element>(p, row, format) : 0;
   float along = 0;
   if (real && (p.normalize || out.weight)) {
-    read_row<Element>(row, format, [&](int column, const Four& x) { along += dot(x, sums(column)); });
+    read_row<Element>(row, format,
+                      [&](int column, const Four& x) { along += dot(x, sums(column)); });
     along = sum_across<32>(along) * scale;
   }
   if (out.weight && lane() == 0) out.weight[token] = along;

@@ -30,7 +30,8 @@ struct RowFormat {
 // Starts filling a slab with the nth 64 elements of each row. row_at(r) is null for a row of zeros.
 // `anywhere` is any aligned global address, which a copy of zeros names but does not read.
 template <int Rows, class RowAt>
-LATEOPS_DEVICE void fill_slab(char* slab, int n, RowFormat format, const char* anywhere, RowAt row_at) {
+LATEOPS_DEVICE void fill_slab(char* slab, int n, RowFormat format, const char* anywhere,
+                              RowAt row_at) {
   const int piece = thread_index() % 8, first = n * kSlabDepth + piece * 8;
   LATEOPS_UNROLL
   for (int turn = 0; turn < Rows * 8 / kThreads; ++turn) {
@@ -42,7 +43,8 @@ LATEOPS_DEVICE void fill_slab(char* slab, int n, RowFormat format, const char* a
       copy_async(to, reads ? from + 2 * first : anywhere, reads);
     } else {
       for (int k = 0; k < 8; ++k)
-        aligned<uint16_t>(to + 2 * k) = from && first + k < format.dim ? aligned<uint16_t>(from + 2 * (first + k)) : 0;
+        aligned<uint16_t>(to + 2 * k) =
+            from && first + k < format.dim ? aligned<uint16_t>(from + 2 * (first + k)) : 0;
     }
   }
 }
@@ -72,7 +74,8 @@ class Pipeline {
   LATEOPS_DEVICE Pipeline(const Side& side, const Visits& visits, RowFormat format, char* stages,
                           int again_from = 0, int again = 0)
       : side_(side), visits_(visits), format_(format), stages_(stages),
-        slabs_(slab_count(format.dim)), again_from_(again_from), steps_(slabs_ + again), step_(steps_) {
+        slabs_(slab_count(format.dim)), again_from_(again_from), steps_(slabs_ + again),
+        step_(steps_) {
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
   }
 
@@ -103,9 +106,10 @@ class Pipeline {
     if (step_ == steps_) find_tile();
     if (bits_) {
       const int slab = step_ < slabs_ ? step_ : again_from_ + step_ - slabs_;
-      fill_slab<kTileRows>(stages_ + stage * kStageBytes, slab, format_, side_.values, [&](int row) {
-        return bits_ >> row & 1 ? side_.row(stretch_.item, at_ + row) : nullptr;
-      });
+      fill_slab<kTileRows>(
+          stages_ + stage * kStageBytes, slab, format_, side_.values, [&](int row) {
+            return bits_ >> row & 1 ? side_.row(stretch_.item, at_ + row) : nullptr;
+          });
       ++step_;
     }
     commit_copies();  // even if empty, so that the count in `next` holds to the end

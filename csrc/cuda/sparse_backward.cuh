@@ -36,8 +36,11 @@ class RowSums {
     for (uint32_t left = ballot(own.row != nullptr); left; left &= left - 1) {
       const int from = lowest_bit(left), sum = shuffle(own.sum, from);
       const char* row = reinterpret_cast<const char*>(shuffle(uint64_t(own.row), from));
-      const float factor = shuffle(own.factor, from), scale = row_scale<Element>(a_.p, row, a_.format);
-      read_row<Element>(row, a_.format, [&](int column, const Four& x) { add_scaled(at(sum, column), factor * scale, x); });
+      const float factor = shuffle(own.factor, from),
+                  scale = row_scale<Element>(a_.p, row, a_.format);
+      read_row<Element>(row, a_.format, [&](int column, const Four& x) {
+        add_scaled(at(sum, column), factor * scale, x);
+      });
     }
   }
 
@@ -52,9 +55,11 @@ LATEOPS_DEVICE float weight_if_real(const Side& side, const Item& item, int posi
 
 // A block is one query token. Its warps share the slots.
 template <class Element>
-LATEOPS_KERNEL(kThreads, 4) sparse_query_kernel(const SparseArguments a) {
+LATEOPS_KERNEL(kThreads, 4)
+sparse_query_kernel(const SparseArguments a) {
   const Problem& p = a.p;
-  const int id = int(block_index()) / int(p.q.length), position = int(block_index()) % int(p.q.length);
+  const int id = int(block_index()) / int(p.q.length),
+            position = int(block_index()) % int(p.q.length);
   const Item query = p.q.item(id);
   if (position >= query.length) return;
   const RowSums sums(a);
@@ -65,22 +70,26 @@ LATEOPS_KERNEL(kThreads, 4) sparse_query_kernel(const SparseArguments a) {
       const Item document = p.d.item(p.document_id(id, slot));
       const int winner = p.winners[pair * p.q.length + position];
       if (winner < document.length)
-        match = {p.d.row(document, winner), a.g.upstream[pair] * p.d.weight_of(document, winner), warp()};
+        match = {p.d.row(document, winner), a.g.upstream[pair] * p.d.weight_of(document, winner),
+                 warp()};
     }
     sums.add<Element>(match);
   }
   sync_block();
   if (warp() != 0) return;
-  finish_row<Element>(p, a.format, p.q, query, position, weight_if_real(p.q, query, position), a.g.q, [&](int column) {
-    Four total = sums.at(0, column);
-    for (int other = 1; other < kWarps; ++other) add_scaled(total, 1, sums.at(other, column));
-    return total;
-  });
+  finish_row<Element>(p, a.format, p.q, query, position, weight_if_real(p.q, query, position),
+                      a.g.q, [&](int column) {
+                        Four total = sums.at(0, column);
+                        for (int other = 1; other < kWarps; ++other)
+                          add_scaled(total, 1, sums.at(other, column));
+                        return total;
+                      });
 }
 
 // A block is a run of one document's rows, which its warps own in turn.
 template <class Element>
-LATEOPS_KERNEL(kThreads, 4) sparse_document_kernel(const SparseArguments a) {
+LATEOPS_KERNEL(kThreads, 4)
+sparse_document_kernel(const SparseArguments a) {
   const Problem& p = a.p;
   const int blocks = ceil_div<int>(p.d.length, a.block_rows), id = int(block_index()) / blocks;
   const Item document = p.d.item(id);
@@ -99,13 +108,15 @@ LATEOPS_KERNEL(kThreads, 4) sparse_document_kernel(const SparseArguments a) {
       if (const int position = first + lane(); position < query.length) {
         const int n = p.winners[pair * length + position] - begin;
         if (n >= 0 && n < rows && n % kWarps == warp())
-          match = {p.q.row(query, position), a.g.upstream[pair] * p.q.weight_of(query, position), n};
+          match = {p.q.row(query, position), a.g.upstream[pair] * p.q.weight_of(query, position),
+                   n};
       }
       sums.add<Element>(match);
     }
   }
   for (int n = warp(); n < rows; n += kWarps)
-    finish_row<Element>(p, a.format, p.d, document, begin + n, weight_if_real(p.d, document, begin + n), a.g.d,
+    finish_row<Element>(p, a.format, p.d, document, begin + n,
+                        weight_if_real(p.d, document, begin + n), a.g.d,
                         [&](int column) { return sums.at(n, column); });
 }
 

@@ -1,4 +1,4 @@
-"""`python -m lateops check`: what is installed, what runs, and whether it gives the right numbers."""
+"""`python -m lateops check`: what is installed, what runs, and whether it is right."""
 
 import argparse
 import platform
@@ -36,7 +36,11 @@ def _results(op: str, backend: str, device: str, dtype: torch.dtype) -> list[tor
 
 def _mismatches(backend: str, device: str, dtype: torch.dtype) -> list[str]:
     def agrees(op: str) -> bool:
-        pairs = zip(_results(op, backend, device, dtype), _results(op, "reference", "cpu", dtype), strict=True)
+        pairs = zip(
+            _results(op, backend, device, dtype),
+            _results(op, "reference", "cpu", dtype),
+            strict=True,
+        )
         return all((a - b).abs().max() <= TOLERANCES[dtype] * b.abs().max() for a, b in pairs)
 
     return [op for op in OPS if not agrees(op)]
@@ -46,7 +50,12 @@ def _check_backend(name: str) -> bool:
     backend = COMPILED[name]
     device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
     reason = backend.MISSING
-    if not reason and device == "cpu" and name != "cpu" and not (name == "triton" and triton.INTERPRETED):
+    if (
+        not reason
+        and device == "cpu"
+        and name != "cpu"
+        and not (name == "triton" and triton.INTERPRETED)
+    ):
         reason = "torch finds no GPU"
     if reason:
         print(f"{name}: not usable: {reason}")
@@ -58,21 +67,29 @@ def _check_backend(name: str) -> bool:
             print(f"{name}, {dtype}: not usable: {reason}")
             continue
         wrong = _mismatches(name, device, dtype)
-        print(f"{name}, {dtype}: {'MISMATCH in ' + ', '.join(wrong) if wrong else 'agrees with the reference'}")
+        verdict = f"MISMATCH in {', '.join(wrong)}" if wrong else "agrees with the reference"
+        print(f"{name}, {dtype}: {verdict}")
         passed &= not wrong
     return passed
 
 
 def check() -> bool:
     packages = [name for name in ("lateops", "torch", "triton", "numpy") if util.find_spec(name)]
-    print(f"Python {platform.python_version()}", *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
-    print(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads, instruction set {cpu.instruction_set or 'none'}")
+    print(
+        f"Python {platform.python_version()}",
+        *(f"{name} {metadata.version(name)}" for name in packages),
+        sep=", ",
+    )
+    kernels = f"instruction set {cpu.instruction_set or 'none'}"
+    print(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads, {kernels}")
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}")
     return all([_check_backend(name) for name in COMPILED])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m lateops")
-    parser.add_argument("command", choices=["check"], help="test each usable backend against the reference")
+    parser.add_argument(
+        "command", choices=["check"], help="test each usable backend against the reference"
+    )
     parser.parse_args()
     sys.exit(0 if check() else 1)

@@ -23,9 +23,14 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tens
         raise TypeError(f"{name} must be a tensor, an array or a list, got {type(value).__name__}")
     try:
         if isinstance(value, np.ndarray):
-            # torch takes neither negative strides nor read-only memory.
-            shareable = value.flags.writeable and (value.flags.c_contiguous or min(value.strides) > 0)
-            tensor = torch.from_numpy(value if shareable else value.copy())
+            # torch takes no negative strides, read-only memory or foreign byte order.
+            if not (
+                value.flags.writeable
+                and value.dtype.isnative
+                and min(value.strides, default=0) >= 0
+            ):
+                value = value.astype(value.dtype.newbyteorder("="), order="C")
+            tensor = torch.from_numpy(value)
         elif len(value) and isinstance(value[0], (Tensor, np.ndarray)):
             tensor = torch.stack([as_tensor(name, row) for row in value])
         else:

@@ -28,7 +28,7 @@ def _exchange(numbers: list[int], device: torch.device, group: Any) -> list[tupl
 
 
 def _gather(rows: Tensor, counts: Any, group: Any) -> Tensor:
-    """Every rank's rows, one rank after another. Collectives need equal shapes, hence the padding."""
+    """Every rank's rows, rank by rank. Collectives need equal shapes, hence the padding."""
     own = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
     own[: len(rows)] = rows
     parts = [torch.empty_like(own) for _ in counts]
@@ -58,7 +58,9 @@ def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **option
     other arguments, or documents for `lateops.topk`.
     """
     if options.get("candidates") is not None or getattr(d, "ndim", 0) == 4:
-        raise ValueError("a sharded search is over whole shards; it takes no candidates and no 4-D d")
+        raise ValueError(
+            "a sharded search is over whole shards; it takes no candidates and no 4-D d"
+        )
     if isinstance(d, Corpus):
         values, ids = d.topk(q, k, *masks, **options)
     else:
@@ -66,7 +68,8 @@ def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **option
     size = 1 if getattr(d, "ndim", 0) == 2 else len(d)
     sizes, widths = _exchange([size, ids.shape[-1]], ids.device, group)
     ids = ids + sum(sizes[: dist.get_rank(group)])
-    found = best_of(*(_gather(torch.atleast_2d(x).T, widths, group).T for x in (values, ids)), k)  # type: ignore[call-arg]
+    scores, ids = (_gather(torch.atleast_2d(x).T, widths, group).T for x in (values, ids))
+    found = best_of(scores, ids, k)
     return found if values.ndim == 2 else TopK(found.values[0], found.ids[0])
 
 
@@ -98,10 +101,15 @@ def maxsim(
     sizes, tokens, lengths, *trained = _exchange(own, rows.device, group)
 
     # A rank whose own tables need no gradient must still add to the others'.
-    tables = [t if t.requires_grad or not any(flags) else t.requires_grad_() for t, flags in zip(tables, trained, strict=True)]
+    tables = [
+        t if t.requires_grad or not any(flags) else t.requires_grad_()
+        for t, flags in zip(tables, trained, strict=True)
+    ]
     rows, *all_signs = (_GatherWithGradients.apply(table, tokens, group) for table in tables)
     offsets = torch.nn.functional.pad(_gather(offsets.diff(), sizes, group).cumsum(0), (1, 0))
     documents, first = Packed(rows, offsets, max(lengths)), sum(sizes[: dist.get_rank(group)])
     if q_sign is None:
         return ops.maxsim(q, documents, q_mask, **options), first
-    return ops.signed_maxsim(q, documents, q_mask, q_sign=q_sign, d_sign=all_signs[0], **options), first
+    return ops.signed_maxsim(
+        q, documents, q_mask, q_sign=q_sign, d_sign=all_signs[0], **options
+    ), first

@@ -108,7 +108,9 @@ def sure(M: Any, rank: int, *, n: int, sigma: float = 1.0) -> Sure:
     """
     M = _operator(M, rank)
     if M.ndim != 2 or not n > 0 or not sigma > 0:
-        raise ValueError(f"expected one matrix and positive n and sigma, got {list(M.shape)}, {n}, {sigma}")
+        raise ValueError(
+            f"expected one matrix and positive n and sigma, got {list(M.shape)}, {n}, {sigma}"
+        )
     basis = _top_eigenpairs((M + M.T) / 2, rank)[1]
     skew, null = (M - M.T) / 2, torch.eye(len(M)).to(M) - basis @ basis.T
     statistic = n * (skew - null @ skew @ null).square().sum().item()
@@ -180,7 +182,7 @@ def _halves(
 
 
 def _whitening(rows: Tensor, ridge: float) -> Tensor:
-    """One matrix for both sides, so that a shared fit is still one projection of the user's rows."""
+    """One matrix for both sides, so that a shared fit stays one projection of the raw rows."""
     values, vectors = torch.linalg.eigh(rows.double().T @ rows.double() / len(rows))
     if not values[-1] > 0:
         raise ValueError("q and d must vary from pair to pair, got all rows equal")

@@ -81,8 +81,7 @@ def read_side(name: str, value: Any, most_axes: int) -> tuple[Side, bool]:
             shapes = "[L, D] or [N, L, D]" + (" or [Nq, C, L, D]" if most_axes == 4 else "")
             raise ValueError(f"{name} must have shape {shapes}, got {list(shape)}")
         single = len(shape) == 2
-        values = _with_unit_stride(values.unsqueeze(0) if single else values)
-        side = Side(values, None, None, None, shape[-2])
+        side = Side(values.unsqueeze(0) if single else values, None, None, None, shape[-2])
     if side.values.dtype not in FLOATS:
         raise TypeError(
             f"{name} must be float32, float16, bfloat16 or float64, got {side.values.dtype}"
@@ -91,11 +90,9 @@ def read_side(name: str, value: Any, most_axes: int) -> tuple[Side, bool]:
         raise ValueError(f"{name} may have 0 to {MAX_LENGTH} tokens per item, got {side.length}")
     if not 1 <= shape[-1] <= MAX_DIM:
         raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {shape[-1]}")
+    if side.items is None and side.values.stride()[-1] != 1:
+        side = side._replace(values=side.values.contiguous())
     return side, single
-
-
-def _with_unit_stride(values: Tensor) -> Tensor:
-    return values if values.stride()[-1] == 1 else values.contiguous()
 
 
 def _unnest(name: str, nested: Any) -> Any:
@@ -118,7 +115,7 @@ def _read_packed(name: str, packed: Packed) -> Side:
         )
     if not isinstance(packed.max_length, (int, torch.SymInt)):
         raise TypeError(f"{name}.max_length must be an int, got {type(packed.max_length).__name__}")
-    return Side(_with_unit_stride(values), offsets, None, None, packed.max_length)
+    return Side(values, offsets, None, None, packed.max_length)
 
 
 def _read_list(name: str, value: Any) -> Side:
@@ -235,7 +232,9 @@ def _pair(q: Side, d: Side, pairwise: bool, candidates: Tensor | None) -> tuple[
         return False, d.size
     count = d.values.shape[0] if grouped else d.size
     if count != q.size:
-        layout = "a 4-D d needs one group of documents" if grouped else "pairwise needs one document"
+        layout = (
+            "a 4-D d needs one group of documents" if grouped else "pairwise needs one document"
+        )
         raise ValueError(f"{layout} per query: q has {q.size} and d has {count}")
     return True, d.values.shape[1] if grouped else 1
 

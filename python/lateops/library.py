@@ -13,6 +13,7 @@ from lateops.arguments import as_reals, require_shape
 from lateops.layouts import describe
 from lateops.packed import Packed
 from lateops.problem import (
+    COUNTS,
     FOLDS,
     MAX,
     Gradients,
@@ -61,6 +62,8 @@ def _unflatten(arguments: list[Any]) -> Problem:
         raise ValueError(f"fold must be one of {FOLDS}, got {options.fold!r}")
     if d_weight is not None and options.fold != MAX:
         raise ValueError(f"d_weight goes with the fold {MAX!r} only, got {options.fold!r}")
+    if not (mu is not None) == (sigma is not None) == (options.fold == COUNTS):
+        raise ValueError(f"mu and sigma go with the fold {COUNTS!r}, and only with it")
     if q.dtype is not d.dtype:
         raise TypeError(f"q and d must have one dtype, got {q.dtype} and {d.dtype}")
     q = q if q_offsets is None else Packed(q, q_offsets, q_length)
@@ -97,7 +100,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         raise ValueError("wanted asks for the gradient of an argument that was not given")
     upstream, saved = _read_saved(problem, upstream, token_values, winners)
     backend = backends.require(backend, problem)
-    return _or_empty(passes.backward(backend, problem, saved, upstream, Gradients(*wanted)), flat[0])
+    return _or_empty(
+        passes.backward(backend, problem, saved, upstream, Gradients(*wanted)), flat[0]
+    )
 
 
 def _read_saved(
@@ -126,7 +131,9 @@ def _read_saved(
 @torch.library.register_fake("lateops::backward", lib=_library)
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs = zip(arguments, arguments[-1], strict=False)
-    return _or_empty(tuple(t.new_empty(t.shape) if want else None for t, want in inputs), arguments[0])
+    return _or_empty(
+        tuple(t.new_empty(t.shape) if want else None for t, want in inputs), arguments[0]
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -161,5 +168,7 @@ def _refuse_second_order(*_: Any) -> NoReturn:
     raise NotImplementedError('double backward of lateops needs backend="reference"')
 
 
-torch.library.register_autograd("lateops::forward", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    "lateops::forward", _differentiate, setup_context=_save, lib=_library
+)
 torch.library.register_autograd("lateops::backward", _refuse_second_order, lib=_library)

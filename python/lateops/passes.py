@@ -43,7 +43,9 @@ def backward(
         gradients = backend.backward(problem, saved, upstream, wanted)
     else:
         inputs = zip(problem.tensors, wanted, strict=True)
-        gradients = Gradients(*(t.new_zeros(t.shape) if t is not None and w else None for t, w in inputs))
+        gradients = Gradients(
+            *(t.new_zeros(t.shape) if t is not None and w else None for t, w in inputs)
+        )
     return gradients if weight_gradient is None else gradients._replace(q_weight=weight_gradient)
 
 

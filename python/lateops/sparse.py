@@ -49,7 +49,12 @@ def _entries(x: Any) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
         raise ValueError(f"x must be a real matrix [N, V], got {x.dtype} {list(x.shape)}")
     x = x.to_sparse_coo().coalesce()
     weights = x.values()
-    return x.indices()[0], x.indices()[1], weights if weights.is_floating_point() else weights.float(), x.shape
+    return (
+        x.indices()[0],
+        x.indices()[1],
+        weights if weights.is_floating_point() else weights.float(),
+        x.shape,
+    )
 
 
 def _tokens(terms: Tensor, vocabulary: int, for_documents: bool) -> Tensor:
@@ -66,7 +71,9 @@ def _assemble(
     tokens = tokens.to(weights.dtype)
     if not signed:
         if (weights < 0).any():
-            raise ValueError("signed=False needs entries that are not negative; MaxSim has no signs")
+            raise ValueError(
+                "signed=False needs entries that are not negative; MaxSim has no signs"
+            )
         tokens = tokens * weights[:, None]
         weights = torch.ones_like(weights)
     packed = Packed(tokens, torch.searchsorted(rows, torch.arange(count + 1, device=rows.device)))
@@ -87,7 +94,8 @@ def encode_clauses(
     queries: Sequence[Sequence[Mapping[int, float] | Iterable[int]]], vocabulary: int
 ) -> Clauses:
     """Each query is a list of clauses; each clause is terms, or a dict of terms to weights."""
-    terms, weights, numbers, lengths = [], [], [], []
+    terms: list[int] = []
+    weights, numbers, lengths = [], [], []
     for query in queries:
         before = len(terms)
         for number, clause in enumerate(query):
@@ -97,13 +105,18 @@ def encode_clauses(
             numbers += [number] * len(weighted)
         lengths.append(len(terms) - before)
     if terms and not 0 <= min(terms) <= max(terms) < vocabulary:
-        raise ValueError(f"terms must be from 0 to {vocabulary - 1}, got {min(terms)} to {max(terms)}")
+        raise ValueError(
+            f"terms must be from 0 to {vocabulary - 1}, got {min(terms)} to {max(terms)}"
+        )
     if not all(weight > 0 for weight in weights):
         raise ValueError(f"a clause's weights must be positive, got {min(weights)}")
     tokens = _tokens(torch.tensor(terms, dtype=torch.int64), vocabulary, False).float()
     packed = Packed(tokens, offsets_of(lengths), max(lengths, default=0))
     real = torch.arange(packed.max_length) < as_int64([0, *lengths])[1:, None]
-    weight, clause = torch.zeros(real.shape, dtype=torch.float64), torch.zeros(real.shape, dtype=torch.int64)
+    weight, clause = (
+        torch.zeros(real.shape, dtype=torch.float64),
+        torch.zeros(real.shape, dtype=torch.int64),
+    )
     weight[real], clause[real] = weight.new_tensor(weights), clause.new_tensor(numbers)
     return Clauses(packed, weight, clause)
 
@@ -122,4 +135,6 @@ def score_clauses(clauses: Clauses, documents: tuple[Packed, Tensor]) -> Tensor:
     values = found * clauses.weight.to(found)[:, None]
     clause = clauses.clause.to(values.device)[:, None].expand_as(values)
     count = int(clauses.clause.max()) + 1 if clauses.clause.numel() else 0
-    return values.new_zeros(*values.shape[:2], count).scatter_reduce(2, clause, values, "amax").sum(2)
+    return (
+        values.new_zeros(*values.shape[:2], count).scatter_reduce(2, clause, values, "amax").sum(2)
+    )

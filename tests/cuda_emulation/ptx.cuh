@@ -1,6 +1,6 @@
-// Stands in for csrc/cuda/platform/ptx.cuh, following the PTX ISA's fragment layouts. It is stricter
-// than hardware: a misaligned access or a bank conflict in ldmatrix aborts, and an asynchronous copy
-// poisons its target until it is waited for.
+// Stands in for csrc/cuda/platform/ptx.cuh, following the PTX ISA's fragment layouts. It is
+// stricter than hardware: a misaligned access or a bank conflict in ldmatrix aborts, and an
+// asynchronous copy poisons its target until it is waited for.
 #pragma once
 
 #include <bit>
@@ -70,7 +70,8 @@ inline void require_aligned(const void* address, size_t bytes) {
 }
 inline void require_shared_piece(const char* address) {
   require_aligned(address, 16);
-  require(size_t(address - shared_memory()) < Block::current->shared_bytes, "outside shared memory");
+  require(size_t(address - shared_memory()) < Block::current->shared_bytes,
+          "outside shared memory");
 }
 template <class T>
 T& aligned(void* address) {
@@ -115,7 +116,9 @@ struct MatrixLoad {
       }
       require(banks == 0xff, "a bank conflict in ldmatrix");
       for (int n = 0; n < 32; ++n) {
-        auto at = [&](int k) -> uint32_t { return Transposed ? matrix[k][n / 4] : matrix[n / 4][k]; };
+        auto at = [&](int k) -> uint32_t {
+          return Transposed ? matrix[k][n / 4] : matrix[n / 4][k];
+        };
         lanes[n]->out[m] = at(n % 4 * 2) | at(n % 4 * 2 + 1) << 16;
       }
     }
@@ -131,7 +134,9 @@ void load_matrices(uint32_t (&m)[4], const char* row) {
 struct Cell {
   int row, column;
 };
-constexpr Cell cell_of_a(int g, int t, int i) { return {g + i / 2 % 2 * 8, 2 * t + i % 2 + i / 4 * 8}; }
+constexpr Cell cell_of_a(int g, int t, int i) {
+  return {g + i / 2 % 2 * 8, 2 * t + i % 2 + i / 4 * 8};
+}
 constexpr Cell cell_of_b(int g, int t, int i) { return {2 * t + i % 2 + i / 2 * 8, g}; }
 constexpr Cell cell_of_c(int g, int t, int i) { return {g + i / 2 * 8, 2 * t + i % 2}; }
 
@@ -143,7 +148,9 @@ struct Mma {
   static void run(Mma* const* lanes) {
     float a[16][16], b[16][8], c[16][8] = {};
     for (int n = 0; n < 32; ++n) {
-      auto element = [](const uint32_t* words, int i) { return decode(Element{}, words[i / 2] >> i % 2 * 16); };
+      auto element = [](const uint32_t* words, int i) {
+        return decode(Element{}, words[i / 2] >> i % 2 * 16);
+      };
       for (int i = 0; i < 8; ++i) {
         const Cell in_a = cell_of_a(n / 4, n % 4, i), in_b = cell_of_b(n / 4, n % 4, i);
         a[in_a.row][in_a.column] = element(lanes[n]->a, i);

@@ -10,18 +10,20 @@ namespace lateops::cuda {
 
 class Queue {
  public:
-  Queue(int device, uintptr_t stream) : device_(device), launches_(reinterpret_cast<int64_t*>(stream)) {}
+  Queue(int device, uintptr_t stream)
+      : device_(device), launches_(reinterpret_cast<int64_t*>(stream)) {}
   int multiprocessors() const { return device_; }
 
   template <class Arguments>
   void require(void (*)(Arguments)) const {}
 
   template <class Arguments>
-  void launch(void (*kernel)(Arguments), int blocks, int threads, int shared_bytes, int shared_limit,
-              Arguments arguments) const {
+  void launch(void (*kernel)(Arguments), int blocks, int threads, int shared_bytes,
+              int shared_limit, Arguments arguments) const {
     static_assert(sizeof(Arguments) <= 4096);
     emulation::require(blocks > 0, "an empty grid");
-    emulation::require(shared_bytes <= shared_limit && shared_limit <= 99 << 10, "too much shared memory");
+    emulation::require(shared_bytes <= shared_limit && shared_limit <= 99 << 10,
+                       "too much shared memory");
     ++*launches_;
     emulation::Block block(threads, shared_bytes, [&] { kernel(arguments); });
     // The first block runs in every order in turn, from one launch to the next.

@@ -1,15 +1,17 @@
 """Every way in which this machine can run the ops."""
 
 import contextlib
+import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
+import pybind11
 import torch
 
 import lateops
 from lateops.backends import cpu, cuda, triton
-from support import emulated_cuda
+from support import builds, emulated_arm, emulated_cuda
 
 HAS_GPU = torch.cuda.is_available()
 NAMES = [
@@ -18,6 +20,7 @@ NAMES = [
     *([] if triton.MISSING else ["triton"]),
     *(["cuda"] if (not cuda.MISSING if HAS_GPU else emulated_cuda.IS_POSSIBLE) else []),
 ]
+ON_REQUEST = ["neon", "neon_dotprod"]  # these need a cross-compiler and qemu-user
 
 
 @dataclass
@@ -44,11 +47,35 @@ class Backend:
         return torch.as_tensor(values, device=self.device)
 
 
+@cache
+def _sanitized_kernels():
+    flags = " ".join(["-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
+    folder = builds.cmake(
+        "sanitized",
+        builds.ROOT,
+        "_cpu",
+        CMAKE_CXX_FLAGS=flags,
+        KERNEL_OPTIMIZATION="-O0",
+        pybind11_DIR=pybind11.get_cmake_dir(),
+        Python_EXECUTABLE=sys.executable,
+    )
+    return builds.load("_cpu", next(folder.glob("_cpu.*so"))).instruction_sets
+
+
 @contextlib.contextmanager
 def activate(name):
-    if name.startswith("cpu-"):
+    if name.startswith("cpu-") and builds.is_sanitizing():
+        with (
+            mock.patch.dict(cpu.INSTRUCTION_SETS, sanitized=_sanitized_kernels()[name[4:]]),
+            mock.patch.object(cpu, "instruction_set", "sanitized"),
+        ):
+            yield Backend("cpu")
+    elif name.startswith("cpu-"):
         with mock.patch.object(cpu, "instruction_set", name.removeprefix("cpu-")):
             yield Backend("cpu")
+    elif name.startswith("neon"):
+        with emulated_arm.emulated(name):
+            yield Backend("cpu", simulated=True)
     elif name == "triton":
         yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
     elif name == "cuda":

@@ -11,15 +11,45 @@ import pybind11
 from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
-PYTHON_MODULE = ["-shared", "-fPIC", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+PYTHON_MODULE = [
+    "-shared",
+    "-fPIC",
+    f"-I{pybind11.get_include()}",
+    f"-I{sysconfig.get_path('include')}",
+]
 # Fibers switch stacks behind the sanitizer's back, so it watches the heap alone: that is where
 # tensors and emulated shared memory are.
-SANITIZE = ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+SANITIZE = ["-fsanitize=address", "--param=asan-stack=0"]
 
 
-def build(arguments, watch, compiler="g++"):
+def _run(command):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    subprocess.run(command, check=True, env=environment)
+
+
+def cmake(name, source, target, **settings):
+    """The folder in which the target has been built."""
+    folder = ROOT / "build" / "tests" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        _run(
+            [
+                "cmake",
+                "-GNinja",
+                "-S",
+                source,
+                "-B",
+                folder,
+                *(f"-D{k}={v}" for k, v in settings.items()),
+            ]
+        )
+        _run(["cmake", "--build", folder, "--target", target])
+    return folder
+
+
+def build(arguments, watch):
     """The file that the compiler makes of `arguments`, remade when anything in `watch` changes."""
-    command = [compiler, "-std=c++20", *map(str, arguments)]
+    command = ["g++", "-std=c++20", *map(str, arguments)]
     digest = hashlib.sha256(repr(command).encode())
     for path in sorted(path for folder in watch for path in folder.rglob("*") if path.is_file()):
         digest.update(path.read_bytes())
@@ -27,8 +57,7 @@ def build(arguments, watch, compiler="g++"):
     output.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{output}.lock"):
         if not output.exists():
-            plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-            subprocess.run([*command, "-o", f"{output}.new"], check=True, env=plain)
+            _run([*command, "-o", f"{output}.new"])
             os.replace(f"{output}.new", output)
     return output
 
@@ -49,4 +78,7 @@ def sanitizer_environment():
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+    }

@@ -44,7 +44,9 @@ class Side:
     def __init__(self, case, count, length, form, device):
         self.form = form
         ragged = form in ("list", "packed", "jagged")
-        self.lengths = torch.randint(length + 1, (count,)) if ragged else torch.full((count,), length)
+        self.lengths = (
+            torch.randint(length + 1, (count,)) if ragged else torch.full((count,), length)
+        )
         self.lengths[-1:] = length
         positions, cut = torch.arange(length), torch.randint(length + 1, (count, 1))
         real = {
@@ -109,7 +111,10 @@ class Inputs:
         self.ids = ids.to(device)
         mu, sigma = torch.rand(case.kernels) - 0.5, torch.rand(case.kernels) * 0.3 + 0.1
         if not case.kernels:
-            mu, sigma = torch.tensor([1.0, *(0.9 - 0.2 * k for k in range(10))]), torch.full((11,), 0.1)
+            mu, sigma = (
+                torch.tensor([1.0, *(0.9 - 0.2 * k for k in range(10))]),
+                torch.full((11,), 0.1),
+            )
             sigma[0] = 0.001
         self.mu, self.sigma = mu.to(device).requires_grad_(), sigma.to(device).requires_grad_()
 

@@ -22,8 +22,10 @@ launches = ctypes.c_int64()
 def _module():
     source = Path(os.environ.get("EMULATED_SOURCE", builds.ROOT / "csrc"))
     flags = [*builds.PYTHON_MODULE, "-fno-strict-aliasing", "-fvisibility=hidden"]
-    binding = builds.build([*flags, "-c", builds.ROOT / "csrc/cuda/module.cpp"], [builds.ROOT / "csrc"])
-    flags += ["-O1", *builds.SANITIZE[:1], "-fsanitize=address", builds.SANITIZE[-1]] if builds.is_sanitizing() else ["-O2"]
+    binding = builds.build(
+        [*flags, "-c", builds.ROOT / "csrc/cuda/module.cpp"], [builds.ROOT / "csrc"]
+    )
+    flags += ["-O1", *builds.SANITIZE] if builds.is_sanitizing() else ["-O2"]
     arguments = [*flags, f"-I{HEADERS}", binding, "-x", "c++", source / "cuda/launch.cu"]
     return builds.load("_cuda", builds.build(arguments, [source, HEADERS]))
 

@@ -31,7 +31,9 @@ class Exact:
 
     def __init__(self, inputs):
         self.case, self.ids = inputs.case, inputs.ids.cpu()
-        self.leaves = {n: t.detach().cpu().double().requires_grad_() for n, t in inputs.leaves.items()}
+        self.leaves = {
+            n: t.detach().cpu().double().requires_grad_() for n, t in inputs.leaves.items()
+        }
         self.mu = self.leaves.get("mu", inputs.mu.detach().cpu().double())
         self.sigma = self.leaves.get("sigma", inputs.sigma.detach().cpu().double())
         self.q_mask, self.d_mask = inputs.q.mask.cpu(), inputs.d.mask.cpu()
@@ -42,7 +44,9 @@ class Exact:
         self.real = self.q_mask[:, None, :, None] & d_real[:, :, None, :]
         self.empty = ~d_real.any(-1)
         self.s = torch.einsum("nid,ncjd->ncij", self.q, self.d[self.ids])
-        self.sizes = self.q.norm(dim=-1)[:, None, :, None] * self.d.norm(dim=-1)[self.ids][:, :, None]
+        self.sizes = (
+            self.q.norm(dim=-1)[:, None, :, None] * self.d.norm(dim=-1)[self.ids][:, :, None]
+        )
         self.sizes = self.sizes.detach() * self.real
         self.error = SIMILARITY_ERROR * self.sizes
         self.share = self.q_mask.double()
@@ -160,8 +164,8 @@ def _gradient_bounds(x, fold, upstream):
     return bounds
 
 
-def check(backend, case, gradients=True):
-    """Runs the case on the backend, forward and backward, and returns its result."""
+def check(backend, case):
+    """Runs the case on the backend, forward and backward."""
     inputs = Inputs(case, backend.device)
     x = Exact(inputs)
 
@@ -181,8 +185,6 @@ def check(backend, case, gradients=True):
         result = with_slots(op(**inputs.arguments()))
     assert result.dtype == torch.promote_types(case.dtype, torch.float32)
     assert_within("result", result, expected.detach(), bound.detach())
-    if not gradients:
-        return result
 
     trained = with_slots(op(**inputs.arguments()))
     assert torch.equal(trained, result), "the result changes when gradients are wanted"
@@ -196,5 +198,6 @@ def check(backend, case, gradients=True):
         limits = torch.finfo(leaf.dtype)
         stored = limits.eps * (exact.abs() + bounds[name] + limits.smallest_normal)
         # Where nothing contributes, a masked token above all, the gradient is exactly zero.
-        assert_within(f"gradient of {name}", actual, exact, bounds[name] + stored * (bounds[name] > 0))
-    return result
+        assert_within(
+            f"gradient of {name}", actual, exact, bounds[name] + stored * (bounds[name] > 0)
+        )

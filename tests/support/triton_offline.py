@@ -16,9 +16,9 @@ from triton.backends.compiler import GPUTarget
 
 import lateops
 import lateops.backends.triton
-from support.cases import Inputs
 from lateops.triton_kernels import launch
 from lateops.triton_kernels.tiles import Chip
+from support.cases import Inputs
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -34,7 +34,7 @@ def compile_calls(target, calls):
     driver.get_current_target.return_value = TARGETS[target]
     driver.get_current_device.return_value = target
     triton.runtime.driver.set_active(driver)
-    kernels, chip = {}, Chip(int(target[3:]) if target.startswith('sm_') else 0, 132)
+    kernels, chip = {}, Chip(int(target[3:]) if target.startswith("sm_") else 0, 132)
 
     def compile_only(function, grid):
         def record(*args, **options):
@@ -57,11 +57,17 @@ def _cuobjdump(kernel, option):
         path = Path(folder, "kernel.cubin")
         path.write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path
-        return subprocess.run([tool, option, path], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [tool, option, path], capture_output=True, text=True, check=True
+        ).stdout
 
 
 def describe(kernel):
-    facts = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    facts = {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
+    }
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, stack = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
@@ -75,8 +81,7 @@ def describe(kernel):
         "registers": int(re.search(registers, usage)[1]),
         "stack": int(re.search(stack, usage)[1]),
         "matrix": matrix and matrix[0],
-        "loop_length": len(loop),
-        "loop_folds": sum(op.startswith(("FMNMX", "FSEL", "SEL", "FSETP")) for op in loop),
+        "loop_folds": sum(op.startswith(("FMNMX", "FSEL", "FSETP")) for op in loop),
         "keeps_nan": "max.NaN" in code,
         "wide_copies": bool(re.search(r"cp\.async\.cg.*0x10", code)),
         "atomics": bool(re.search(r"\b(atom|red)\.global|global_atomic", code)),
@@ -86,8 +91,12 @@ def describe(kernel):
 def _inner_loop(kernel):
     """The opcodes of the shortest loop that has a matrix instruction."""
     pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+ )?([A-Z0-9_.]+)([^;]*);"
-    code = [(int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _cuobjdump(kernel, "-sass"))]
-    jumps = [(re.search(r"0x([0-9a-f]+)", rest), at) for at, op, rest in code if op.startswith("BRA")]
+    code = [
+        (int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _cuobjdump(kernel, "-sass"))
+    ]
+    jumps = [
+        (re.search(r"0x([0-9a-f]+)", rest), at) for at, op, rest in code if op.startswith("BRA")
+    ]
     loops = [[op for at, op, _ in code if int(to[1], 16) <= at <= end] for to, end in jumps if to]
     return min((loop for loop in loops if any("MMA" in op for op in loop)), key=len, default=[])
 

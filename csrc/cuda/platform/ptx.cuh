@@ -104,13 +104,13 @@ LATEOPS_DEVICE void load_matrices(uint32_t (&m)[4], const char* row) {
 //   a: (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8)
 //   b: (2t, g), (2t + 8, g), running down the column
 //   c: (g, 2t), (g + 8, 2t)
-#define LATEOPS_MMA(Element, type)                                                             \
-  LATEOPS_DEVICE void mma(Element, float(&c)[4], const uint32_t(&a)[4], uint32_t b0,           \
-                          uint32_t b1) {                                                       \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                        \
-                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                              \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
+#define LATEOPS_MMA(Element, type)                                                      \
+  LATEOPS_DEVICE void mma(Element, float (&c)[4], const uint32_t (&a)[4], uint32_t b0,  \
+                          uint32_t b1) {                                                \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
   }
 LATEOPS_MMA(Float16, "f16")
 LATEOPS_MMA(BFloat16, "bf16")

@@ -46,7 +46,8 @@ class Queue {
   void launch(void (*kernel)(Arguments), int blocks, int threads, int shared_bytes,
               int shared_limit, Arguments arguments) const {
     if (shared_bytes > 48 << 10)
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));
+      check(
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));
     void* pointers[] = {&arguments};
     check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), pointers, shared_bytes, stream_));
   }

@@ -47,7 +47,9 @@ def choose(name: str, problem: Problem) -> ModuleType | None:
 def require(name: str, problem: Problem) -> ModuleType:
     backend = choose(name, problem)
     if backend is None:
-        raise ValueError(f'backend="{name}" has no fused kernel for this; call the lateops function')
+        raise ValueError(
+            f'backend="{name}" has no fused kernel for this; call the lateops function'
+        )
     return backend
 
 

@@ -24,7 +24,9 @@ except ImportError as error:
 instruction_set = os.environ.get("LATEOPS_CPU") or next(iter(INSTRUCTION_SETS), "")
 if not MISSING:
     if instruction_set not in INSTRUCTION_SETS:
-        raise ValueError(f"LATEOPS_CPU must be in {list(INSTRUCTION_SETS)}, got {instruction_set!r}")
+        raise ValueError(
+            f"LATEOPS_CPU must be in {list(INSTRUCTION_SETS)}, got {instruction_set!r}"
+        )
     _POOL = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 
 

@@ -61,7 +61,9 @@ class _InBatchLoss(nn.Module):
     def scores(self, q: Tensor, d: Tensor) -> Tensor:
         options: Any = {"reduce": "mean" if self.normalize_scores else "sum"}
         if self.use_smooth_max:
-            return ops.smooth_maxsim(q, d, nonzero_rows(q), nonzero_rows(d), temperature=self.tau, **options)
+            return ops.smooth_maxsim(
+                q, d, nonzero_rows(q), nonzero_rows(d), temperature=self.tau, **options
+            )
         return ops.maxsim(q, d, nonzero_rows(q), nonzero_rows(d), **options)
 
     def forward(self, query_embeddings: Tensor, doc_embeddings: Tensor, offset: int = 0) -> Tensor:
@@ -70,7 +72,9 @@ class _InBatchLoss(nn.Module):
         rows, columns = (torch.arange(n, device=scores.device) for n in scores.shape)
         is_positive = rows[:, None] + offset == columns
         if self.pos_aware_negative_filtering:  # damps negatives that may be unlabelled positives
-            suspect = (scores > self.filter_threshold * scores.diagonal(offset)[:, None]) & ~is_positive
+            suspect = (
+                scores > self.filter_threshold * scores.diagonal(offset)[:, None]
+            ) & ~is_positive
             scores = torch.where(suspect, scores * self.filter_factor, scores)
         return self.reduce_scores(scores / self.temperature, is_positive)
 
@@ -119,13 +123,19 @@ class _MinedNegativesLoss(nn.Module):
     ) -> None:
         super().__init__()
         if not 0 <= in_batch_term_weight <= 1:
-            raise ValueError(f"in_batch_term_weight must be from 0 to 1, got {in_batch_term_weight}")
+            raise ValueError(
+                f"in_batch_term_weight must be from 0 to 1, got {in_batch_term_weight}"
+            )
         shared = (temperature, normalize_scores, use_smooth_max, pos_aware_negative_filtering)
         self.in_batch = self.in_batch_type(*shared, *args, **options)
         self.in_batch_term_weight = in_batch_term_weight
 
     def forward(
-        self, query_embeddings: Tensor, doc_embeddings: Tensor, neg_doc_embeddings: Tensor, offset: int = 0
+        self,
+        query_embeddings: Tensor,
+        doc_embeddings: Tensor,
+        neg_doc_embeddings: Tensor,
+        offset: int = 0,
     ) -> Tensor:
         q, in_batch, weight = query_embeddings, self.in_batch, self.in_batch_term_weight
         positives = doc_embeddings[offset : offset + len(q), None]

@@ -1,4 +1,4 @@
-"""What the hosts have in common: lists or padded batches, where with no mask zero rows are padding."""
+"""What hosts have in common: lists, or batches in which with no mask zero rows are padding."""
 
 from typing import Any
 
@@ -21,7 +21,9 @@ def host_side(name: str, tokens: Any, mask: Any) -> tuple[Any, Any]:
         return tokens, mask
     tokens = as_tensor(name, tokens)
     tokens = tokens if tokens.is_floating_point() else tokens.float()
-    mask = nonzero_rows(tokens) if mask is None else as_tensor(f"{name}_mask", mask).to(tokens.device)
+    mask = (
+        nonzero_rows(tokens) if mask is None else as_tensor(f"{name}_mask", mask).to(tokens.device)
+    )
     if tokens.ndim == 2:
         tokens = tokens[None]
     return tokens, mask.expand(tokens.shape[:-1])

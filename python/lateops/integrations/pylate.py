@@ -1,4 +1,4 @@
-"""Scorers for PyLate's `score_metric`. Unlike PyLate's, padding never beats a negative similarity."""
+"""Scorers for PyLate's `score_metric`. Here padding never beats a negative similarity."""
 
 from lateops.integrations.sentence_transformers import (
     colbert_kd_scores,

@@ -51,7 +51,7 @@ def maxsim(
     length_normalize: bool = False,
     device: Any = None,
 ) -> Tensor:
-    """For evaluators' `score_functions`: all queries against all documents, on the latter's device."""
+    """For evaluators' `score_functions`: all pairs, given on the documents' device."""
     return score(a, b, a_mask, b_mask, "all", length_normalize, device)
 
 

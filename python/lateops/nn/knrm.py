@@ -47,7 +47,9 @@ class KernelPooling(nn.Module):
     def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
         # An optimiser may take a width through zero. Only its square matters.
         sigma = self.sigma.abs().clamp(min=NARROWEST_LEARNED) if self.learnable else self.sigma
-        return ops.kernel_pool(q, d, *masks, mu=self.mu, sigma=sigma, **{**self.options, **arguments})
+        return ops.kernel_pool(
+            q, d, *masks, mu=self.mu, sigma=sigma, **{**self.options, **arguments}
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KernelPooling":
         def without_narrowing(tensor: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class _Ranker(nn.Module):
 
 
 class KNRM(_Ranker):
-    """tanh(w . 0.01 phi + b) on token embeddings, in any layout of `kernel_pool` (Xiong et al. 2017)."""
+    """tanh(w . 0.01 phi + b) on token embeddings in any layout (Xiong et al. 2017)."""
 
     def __init__(self, pooling: KernelPooling | None = None) -> None:
         super().__init__(pooling, 1)
@@ -105,7 +107,9 @@ class ConvKNRM(_Ranker):
         self, q: Tensor, d: Tensor, q_mask: Any = None, d_mask: Any = None, **arguments: Any
     ) -> Tensor:
         queries, documents = self._ngrams("q", q, q_mask), self._ngrams("d", d, d_mask)
-        features = [self.pooling(a, b, q_mask, d_mask, **arguments) for a in queries for b in documents]
+        features = [
+            self.pooling(a, b, q_mask, d_mask, **arguments) for a in queries for b in documents
+        ]
         return self.score(torch.cat(features, -1))
 
     def _ngrams(self, name: str, tokens: Tensor, mask: Any) -> list[Tensor]:
@@ -116,6 +120,9 @@ class ConvKNRM(_Ranker):
             tokens = tokens.where(real[..., None], 0)
         channels = tokens.unsqueeze(0).flatten(0, -3).mT
         return [
-            convolve(nn.functional.pad(channels, (0, n - 1))).mT.relu().reshape(*tokens.shape[:-1], -1).contiguous()
+            convolve(nn.functional.pad(channels, (0, n - 1)))
+            .mT.relu()
+            .reshape(*tokens.shape[:-1], -1)
+            .contiguous()
             for n, convolve in zip(self.ngrams, self.convolutions, strict=True)
         ]

@@ -23,7 +23,9 @@ def to_sign_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
 def decoded(codes: Tensor, scales: Tensor, dim: int) -> Tensor:
     """The float32 rows that codes of either kind stand for."""
     if codes.dtype is torch.uint8:
-        codes = (codes[..., None] >> _shifts(codes.device) & 1).flatten(-2)[..., :dim].float() * 2 - 1
+        codes = (codes[..., None] >> _shifts(codes.device) & 1).flatten(-2)[
+            ..., :dim
+        ].float() * 2 - 1
     return codes * scales[..., None]
 
 

@@ -33,7 +33,9 @@ class Corpus:
     """
 
     @torch.no_grad()
-    def __init__(self, d: Any, d_mask: Any = None, *, d_sign: Any = None, precision: str = "exact") -> None:
+    def __init__(
+        self, d: Any, d_mask: Any = None, *, d_sign: Any = None, precision: str = "exact"
+    ) -> None:
         from tqdm import tqdm  # which would double the time that importing lateops takes
 
         if precision not in PRECISIONS:
@@ -47,7 +49,9 @@ class Corpus:
                 dim = side.values.shape[-1]
                 kinds.add((dim, str(side.values.device), side.weight is not None))
                 if len(kinds) > 1:
-                    raise ValueError(f"batches must agree in D, device and having signs, got {sorted(kinds)}")
+                    raise ValueError(
+                        f"batches must agree in D, device and having signs, got {sorted(kinds)}"
+                    )
                 for piece in encode(side, precision, count):
                     pieces.append(piece)
                     progress.update(len(piece.offsets) - 1)
@@ -61,7 +65,9 @@ class Corpus:
         offsets, signs = tables.offsets, tables.signs
         length = int(offsets.diff().max()) if len(self) else 0
         self._codes = Side(tables.codes, offsets, None, signs, length, None, tables.scales)
-        self._values = None if tables.values is None else Side(tables.values, offsets, None, signs, length)
+        self._values = (
+            None if tables.values is None else Side(tables.values, offsets, None, signs, length)
+        )
         return self
 
     def __len__(self) -> int:
@@ -83,7 +89,7 @@ class Corpus:
         return Corpus.__new__(Corpus)._set(self._tables.to(device), self.precision, self.dim)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file. An earlier file is only replaced once the new one is whole."""
+        """Writes one safetensors file. An earlier one is only replaced once it is whole."""
         storage.save(Path(path), self._tables, self.precision, self.dim)
 
     @classmethod
@@ -120,35 +126,56 @@ class Corpus:
         if side.items == []:
             side = Side(torch.empty(0, 0, self.dim, device=self.device), None, None, None, 0)
         if side.values.shape[-1] != self.dim:
-            raise ValueError(f"q has D = {side.values.shape[-1]}, expected {self.dim} like the corpus")
+            raise ValueError(
+                f"q has D = {side.values.shape[-1]}, expected {self.dim} like the corpus"
+            )
         side = side.concatenated()
         if self._values is not None:
-            side = side._replace(values=side.values.to(torch.promote_types(side.values.dtype, self._values.values.dtype)))
+            side = side._replace(
+                values=side.values.to(
+                    torch.promote_types(side.values.dtype, self._values.values.dtype)
+                )
+            )
         return attach("q", side, single, q_mask, q_sign, "sign"), single
 
     def _search(self, q: Side, k: int, backend: str) -> TopK:
         scanner, device, found = Scanner(q, backend), q.values.device, None
         stored = self._values or self._codes
-        copies = self.device != device or not scanner.backend or (self._values and stored.values.dtype != q.values.dtype)
+        copies = (
+            self.device != device
+            or not scanner.backend
+            or (self._values and stored.values.dtype != q.values.dtype)
+        )
         most = max(COPY_BYTES // max(4 * self.dim * stored.length, 1), 1) if copies else None
         for begin, end in chunks(len(self), q.size, most):
             ids = torch.arange(begin, end, device=device)
             if self._values is None:
                 scores = scanner.scores(_moved(sliced(self._codes, begin, end), q))
             elif (survivors := self._prune(scanner, q, begin, end, k, found, backend)) is None:
-                scores = run(pairing(q, _moved(sliced(self._values, begin, end), q), None), backend).scores
+                scores = run(
+                    pairing(q, _moved(sliced(self._values, begin, end), q), None), backend
+                ).scores
             else:
                 # Rows are filled up with -1, which must lose even to a score of -inf.
-                scores = self._score_listed(q, survivors, backend).masked_fill_(survivors < 0, -torch.inf)
+                scores = self._score_listed(q, survivors, backend).masked_fill_(
+                    survivors < 0, -torch.inf
+                )
                 ids = survivors.masked_fill(survivors < 0, len(self))
             found = merged(found, best_of(scores, ids, k), k)
         assert found is not None
         return found
 
     def _prune(
-        self, scanner: Scanner, q: Side, begin: int, end: int, k: int, found: TopK | None, backend: str
+        self,
+        scanner: Scanner,
+        q: Side,
+        begin: int,
+        end: int,
+        k: int,
+        found: TopK | None,
+        backend: str,
     ) -> Tensor | None:
-        """The ids in [begin, end) that could reach each query's top k, or None to score them all."""
+        """The ids in [begin, end) that could reach each query's top k, or None for all."""
         if not scanner.backend or not q.size or not 0 < 4 * k < end - begin:
             return None
         assert self._tables.reach is not None
@@ -180,7 +207,9 @@ def _moved(d: Side, q: Side) -> Side:
     like = q.values
     if d.values.device == like.device and (d.scale is not None or d.values.dtype is like.dtype):
         return d
-    offsets, weight, scale = (None if t is None else t.to(like.device) for t in (d.offsets, d.weight, d.scale))
+    offsets, weight, scale = (
+        None if t is None else t.to(like.device) for t in (d.offsets, d.weight, d.scale)
+    )
     values = d.values.to(like.device, like.dtype if scale is None else None)
     return Side(values, offsets, None, weight, d.length, None, scale)
 

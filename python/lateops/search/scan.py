@@ -35,21 +35,29 @@ class Scanner:
         weight = None if q.weight is None else q.weight.float()
         if weight is not None and q.mask is not None:
             weight = weight.where(q.mask, 0)
-        self.q = Side(code.contiguous(), q.offsets, q.mask, weight, q.length, None, scales.contiguous())
+        self.q = Side(
+            code.contiguous(), q.offsets, q.mask, weight, q.length, None, scales.contiguous()
+        )
         self.backend = backends.choose(backend, pairing(self.q, self.q, None))
 
     def scores(self, d: Side, candidates: Tensor | None = None) -> Tensor:
         """The scores of the decoded queries and documents."""
         if self.backend:
             return passes.forward(self.backend, pairing(self.q, d, candidates), False).scores
-        dim = self.rows.shape[-1]
-        q, d = (s._replace(values=codes.decoded(s.values, s.scale, dim), scale=None) for s in (self.q, d))  # type: ignore[arg-type]
-        return reference.evaluate(pairing(q, d, candidates)).scores
+        return reference.evaluate(
+            pairing(self._decoded(self.q), self._decoded(d), candidates)
+        ).scores
+
+    def _decoded(self, side: Side) -> Side:
+        assert side.scale is not None
+        return side._replace(
+            values=codes.decoded(side.values, side.scale, self.rows.shape[-1]), scale=None
+        )
 
     def ceilings(self, d: Side, reach: Tensor) -> Tensor:
         """`[Nq, Nd]`, never below the exact scores. `reach` is that of `Tables`."""
         assert self.backend and self.q.scale is not None
-        q, near = self.q, codes.decoded(self.q.values, self.q.scale, self.rows.shape[-1])
+        q, near = self.q, self._decoded(self.q).values
         sizes = codes.norms(torch.stack([near, self.rows - near])).float()
         # A query token's error is at most slopes . (|d - d'|, |d|).
         slopes = torch.stack([sizes[0], sizes[1] + ROUNDING * sizes.sum(0)])
@@ -58,10 +66,15 @@ class Scanner:
         else:
             # Only tokens within twice the error of the best can win. Measured in that margin, they
             # lie within 1 of it, which is what the fold looks for.
-            margins = (2 * (slopes[0] * reach[0].max() + slopes[1] * reach[1].max())).clamp_(min=UNDERFLOW)
+            margins = (2 * (slopes[0] * reach[0].max() + slopes[1] * reach[1].max())).clamp_(
+                min=UNDERFLOW
+            )
             in_margins = q._replace(scale=self.q.scale / margins, weight=q.weight * margins)
             problem = pairing(in_margins, d, None, CEILING)
-            estimates, weighted = passes.forward(self.backend, problem, False).scores, slopes * q.weight.abs()
+            estimates, weighted = (
+                passes.forward(self.backend, problem, False).scores,
+                slopes * q.weight.abs(),
+            )
             reach = reach * reach[2]
         for slope, size in zip(weighted, reach, strict=False):
             estimates.addcmul_(padded(q, slope).sum(1, keepdim=True), size)

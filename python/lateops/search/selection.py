@@ -24,7 +24,7 @@ def best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
     """`ids` is shaped like `scores`, or one row for all of them."""
     ids = ids.expand_as(scores)
     if 0 < k < scores.shape[1] // 4:
-        # torch.topk takes any of several equal scores, which is harmless unless they straddle the cut.
+        # torch.topk takes any of several equal scores, which matters only across the cut.
         top, columns = scores.topk(k + 1)
         if (top[:, k - 1] > top[:, k]).all():
             scores, ids = top, ids.gather(1, columns)

@@ -46,7 +46,9 @@ def load(path: Path) -> tuple[Tables, str, int]:
             with safe_open(path, "np") as checked:  # which holds the header against the file's size
                 metadata = checked.metadata() or {}
         except SafetensorError as error:
-            raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+            raise ValueError(
+                f"{path} is truncated, or is not a safetensors file: {error}"
+            ) from error
         # safetensors' own mapping is writable, which Linux refuses for a file larger than memory.
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if metadata.get("format") != FORMAT:
@@ -74,7 +76,8 @@ def _read_tables(data: mmap.mmap, precision: str, dim: int) -> tuple[Tables, str
         fits = len(entry["shape"]) == len(shape)
         fits = fits and all(n in (None, m) for n, m in zip(shape, entry["shape"], strict=True))
         if entry["dtype"] not in dtypes or not fits:
-            raise ValueError(f"{name} is {entry['dtype']} {entry['shape']}, expected {list(dtypes)} {list(shape)}")
+            found = f"{entry['dtype']} {entry['shape']}"
+            raise ValueError(f"{name} is {found}, expected {list(dtypes)} {list(shape)}")
         dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         if (start + begin) % dtype.itemsize:
             raise ValueError(f"{name} is not aligned")

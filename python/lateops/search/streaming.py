@@ -63,10 +63,14 @@ def topk(
     """
     k, options = read_k(k), ops.max_options(MAX, normalize, empty_score)
     require_both_signs(q_sign, d_sign)
-    problem, axes = describe(options, q, d, q_mask, d_mask, False, candidates, q_sign, d_sign, "sign", reduce)
+    problem, axes = describe(
+        options, q, d, q_mask, d_mask, False, candidates, q_sign, d_sign, "sign", reduce
+    )
     found, documents, device = None, problem.d, problem.q.values.device
     if problem.listed:  # the scores are no larger than the list
-        ids = torch.arange(problem.slots, device=device) if candidates is None else problem.candidates
+        ids = (
+            torch.arange(problem.slots, device=device) if candidates is None else problem.candidates
+        )
         assert ids is not None
         found = best_of(run(problem, backend).scores, ids, k)
     else:

@@ -40,14 +40,18 @@ def batches_of(d: Any, d_mask: Any, d_sign: Any) -> Iterable[Any]:
     if is_whole or (isinstance(d, (list, tuple)) and (not d or getattr(d[0], "ndim", None) == 2)):
         return [{"d": d, "d_mask": d_mask, "d_sign": d_sign}]
     if d_mask is not None or d_sign is not None:
-        raise ValueError('with batches, give each as a dict {"d": ..., "d_mask": ..., "d_sign": ...}')
+        raise ValueError(
+            'with batches, give each as a dict {"d": ..., "d_mask": ..., "d_sign": ...}'
+        )
     return d
 
 
 def read_batch(batch: Any) -> Side:
     fields = dict(batch) if isinstance(batch, Mapping) else {"d": batch}
     if "d" not in fields or fields.keys() - {"d", "d_mask", "d_sign"}:
-        raise ValueError(f'a batch must have "d", and may have "d_mask" and "d_sign", got {list(fields)}')
+        raise ValueError(
+            f'a batch must have "d", and may have "d_mask" and "d_sign", got {list(fields)}'
+        )
     side, single = read_side("d", fields["d"], 3)
     if side.offsets is not None:
         check_offsets("d", side.offsets, len(side.values), side.length)
@@ -72,7 +76,9 @@ def encode(side: Side, precision: str, first_id: int) -> Iterator[Tables]:
         errors = codes.norms(rows - codes.decoded(code, scales, rows.shape[1]))
         sizes = torch.ones_like(scales) if signs is None else signs.abs()
         per_token = torch.stack([errors.float(), codes.norms(rows).float(), sizes])
-        reach = per_token.new_zeros(3, end - begin).scatter_reduce(1, owners.expand(3, -1), per_token, "amax")
+        reach = per_token.new_zeros(3, end - begin).scatter_reduce(
+            1, owners.expand(3, -1), per_token, "amax"
+        )
         yield Tables(offsets, code, scales, signs, rows, reach)
 
 
@@ -84,4 +90,6 @@ def joined(pieces: list[Tables]) -> Tables:
         return None if parts[0] is None else torch.cat(parts, axis)
 
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    return Tables(offsets, join("codes"), join("scales"), join("signs"), join("values"), join("reach", 1))
+    return Tables(
+        offsets, join("codes"), join("scales"), join("signs"), join("values"), join("reach", 1)
+    )

@@ -1,0 +1,115 @@
+"""Times top-10 search by `Corpus` beside lateops's own full scoring."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+import record
+import torch
+from report import figure
+from safetensors.torch import load_file
+from timing import Call, race
+from torch import Tensor
+from torch.nn.functional import normalize
+from workloads import Workload, make_data
+
+import lateops
+from lateops.search import corpus as searching
+
+K = 10
+HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "binary", "LIK + topk"]
+
+
+def rescored(search: Call, queries: int) -> float:
+    """How many documents were scored exactly for each query, the first k guesses included."""
+    with mock.patch.object(searching, "run", wraps=searching.run) as spy:
+        search()
+    problems = [call.args[0] for call in spy.call_args_list]
+    pairs = [
+        p.slots * queries if p.candidates is None else int((p.candidates >= 0).sum())
+        for p in problems
+    ]
+    return sum(pairs) / queries
+
+
+def rows_for(
+    name: str, q: Tensor, d: Any, d_sign: Any = None, **per_token: Tensor
+) -> Iterator[list[str]]:
+    corpora = {
+        p: lateops.Corpus(d, d_sign=d_sign, precision=p) for p in ("exact", "int8", "binary")
+    }
+    for count in sorted({1, len(q)}):
+        own: dict[str, Any] = {key: value[:count] for key, value in per_token.items()}
+        calls: dict[str, Call] = {
+            "full": partial(lateops.topk, q[:count], d, K, d_sign=d_sign, **own)
+        }
+        calls |= {p: partial(corpus.topk, q[:count], K, **own) for p, corpus in corpora.items()}
+        torch.testing.assert_close(calls["exact"]().values, calls["full"]().values)
+        if q.is_cuda and isinstance(d, Tensor) and find_spec("late_interaction_kernels"):
+            import late_interaction_kernels as peer
+
+            calls["peer"] = partial(lambda part: peer.maxsim(part, d).topk(K), q[:count])
+        ms = {key: found["ms"] for key, found in race(calls, q.device.type, 0.5).items()}
+        exact, *approximate = (f"{ms['full'] / ms[p]:.2f}x" for p in corpora)
+        scored = figure(rescored(calls["exact"], count))
+        others = figure(ms["peer"]) if "peer" in ms else ""
+        yield [name, str(count), figure(ms["full"]), f"**{exact}**", scored, *approximate, others]
+
+
+def measure(args: argparse.Namespace) -> Iterator[list[str]]:
+    torch.manual_seed(0)
+    dtype = "bfloat16" if args.device == "cuda" else "float32"
+    random = make_data(Workload("", (1, 10000, 32, 300), dtype=dtype), args.device)
+    yield from rows_for(f"10,000 x 300 random tokens, {dtype}", random.q, random.d)
+    alike = random.d[:1, :50] + 1e-4 * random.d[:, :50]
+    yield from rows_for("10,000 near-duplicates, where nothing is pruned", random.q, alike)
+    del random, alike
+    if args.signed:
+        saved = load_file(args.signed, args.device)
+        real, queries = (
+            saved["d_mask"].bool(),
+            {"q_mask": saved["q_mask"], "q_sign": saved["q_signs"]},
+        )
+        d = lateops.pack(saved["d_tokens"], real)
+        yield from rows_for(
+            f"{len(d):,} of the negation task, signed",
+            saved["q_tokens"],
+            d,
+            saved["d_signs"][real],
+            **queries,
+        )
+    if args.folder:
+        data = make_data(Workload("", (0, 0, 0, 0), folder=args.folder), args.device)
+        q, d = data.q, lateops.pack(data.d, data.d_mask)
+        del data
+        yield from rows_for(f"{len(d):,} of {args.folder.name}", q, d)
+        # Each copy's tokens are turned by about 0.2 rad.
+        copies = [
+            normalize(d.values + 0.2 * normalize(torch.randn_like(d.values))) for _ in range(10)
+        ]
+        offsets = torch.nn.functional.pad(d.offsets.diff().repeat(10).cumsum(0), (1, 0))
+        d = lateops.Packed(torch.cat(copies), offsets)
+        del copies
+        yield from rows_for("the same ten times, with noise", q, d)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--folder", type=Path, help="in BEIR's layout")
+    parser.add_argument("--signed", help="what `examples/negation.py --save` wrote")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    width = len(HEADER) - (args.device == "cpu")
+    record.tabulate(HEADER[:width], (row[:width] for row in measure(args)), args.device, args.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.24)
+project(arm_kernels LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+include(../../csrc/cpu/kernels.cmake)
+add_executable(serve serve.cpp)
+target_link_libraries(serve PRIVATE cpu_kernels -static)

@@ -1,0 +1,29 @@
+// Runs one instruction set's kernels, under qemu-user, on tensors in a file that it shares with the
+// tests. Usage: serve INSTRUCTION_SET DESCRIPTOR BYTES
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <string>
+
+#include "../../csrc/cpu/instruction_sets.h"
+
+int main(int, char** arguments) {
+  using namespace lateops;
+  void* arena = mmap(nullptr, std::stoull(arguments[3]), PROT_READ | PROT_WRITE, MAP_SHARED,
+                     std::stoi(arguments[2]), 0);
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (set.name != std::string(arguments[1])) continue;
+    // Each reply is the arena's address. Each request is a letter, then its structs.
+    for (;;) {
+      std::fwrite(&arena, sizeof arena, 1, stdout), std::fflush(stdout);
+      Problem problem;
+      Gradients gradients;
+      const int pass = std::getchar();
+      if (std::fread(&problem, sizeof problem, 1, stdin) != 1) return 0;
+      if (pass == 'f') set.kernels.forward(problem, {nullptr, 1});
+      else if (std::fread(&gradients, sizeof gradients, 1, stdin) == 1)
+        set.kernels.backward(problem, gradients, {nullptr, 1});
+    }
+  }
+  return 1;
+}

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Both GPU backends at small shapes under compute-sanitizer, its tools side by side.
+# Usage: compute_sanitizer.sh PYTHON
+set -eu
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor's bounds are known
+jobs=()
+for tool in memcheck racecheck synccheck; do
+  for backend in triton cuda; do
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name regex='(forward|merge|query|document|dense|finish|parameter)_kernel' \
+      "$1" -P -m pytest -q --require-gpu --backends="$backend" tests/test_accuracy.py tests/test_errors.py \
+      -k "(test_pairings and not pairwise) or past_one_tile and holes or on_a_gpu" &
+    jobs+=($!)
+  done
+done
+for job in "${jobs[@]}"; do wait "$job"; done

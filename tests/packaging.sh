@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Builds an sdist and from it one wheel, installs them outside the checkout, and checks each.
+set -euo pipefail
+root=$PWD work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+environment() {  # NAME REQUIREMENT...
+  "$root/.venv/bin/python" -m venv "$1"
+  "$1/bin/pip" install --quiet --no-compile "${@:2}"
+}
+check() {  # PYTHON WHAT: installs WHAT beside that Python's packages
+  rm -rf site
+  "$1" -m pip install --quiet --no-deps --target site "$2"
+  (cd site && "$1" -c "import lateops._cpu, os; assert lateops.__file__.startswith(os.getcwd())" && "$1" -m lateops check)
+}
+
+environment builder build
+builder/bin/python -m build --outdir dist "$root" > build.log
+wheel=$(echo "$work"/dist/*.whl)
+
+check "$root/.venv-hosts/bin/python" "$wheel"
+check "$root/.venv/bin/python" "$wheel"
+check "$root/.venv/bin/python" "git+file://$root"
+
+# pip must be able to find the CPU-only build of torch: see pytorch.org.
+environment cpu-only "torch==2.13.0+cpu" "$wheel"
+cpu-only/bin/python -m lateops check | tee /dev/stderr | grep "Triton is not installed" > /dev/null

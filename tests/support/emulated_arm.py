@@ -1,0 +1,102 @@
+"""The CPU backend's Arm kernels, cross-compiled and run under qemu-user, behind the real ops.
+
+Each call's tensors are copied into memory shared with tests/arm/serve.cpp, and back.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import subprocess
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from lateops.backends import cpu
+from support import builds
+
+ARENA_BYTES = 1 << 28
+
+
+class RemoteKernels:
+    def __init__(self, name):
+        cross = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64"}
+        folder = builds.cmake(
+            "arm",
+            builds.ROOT / "tests/arm",
+            "serve",
+            CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
+            **cross,
+        )
+        file = os.memfd_create("arena")
+        os.ftruncate(file, ARENA_BYTES)
+        self.arena, self.tensors, self.tables = np.frombuffer(mmap.mmap(file, 0), np.uint8), [], []
+        command = ["qemu-aarch64", folder / "serve", name, str(file), str(ARENA_BYTES)]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[file]
+        )
+        self.base = int.from_bytes(self.process.stdout.read(8), "little")
+
+    def watching(self, pack):
+        def watched(*arguments):
+            self.tensors += [t for t in tree_leaves(arguments) if torch.is_tensor(t)]
+            if len(arguments) == 3 and arguments[2] is not None:  # a list's addresses
+                self.tables.append(arguments[2].numpy())
+            return pack(*arguments)
+
+        return watched
+
+    def _call(self, letter, structs):
+        storages = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in self.tensors
+        }
+        sizes = np.array(list(storages.values()))
+        places = dict(
+            zip(storages, (np.cumsum(sizes // 64 + 1) - sizes // 64 - 1) * 64, strict=True)
+        )
+        words = np.frombuffer(structs, np.int64).copy()
+        for table in (words, *self.tables):
+            before = table.copy()
+            for start, size in storages.items():
+                table[(before >= start) & (before < start + size)] += (
+                    self.base + places[start] - start
+                )
+        views = [
+            (
+                np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start)),
+                self.arena[places[start] :][:size],
+            )
+            for start, size in storages.items()
+        ]
+        for here, there in views:
+            there[:] = here
+        self.process.stdin.write(letter + words.tobytes())
+        self.process.stdin.flush()
+        assert len(self.process.stdout.read(8)) == 8, "the Arm kernels crashed"
+        for here, there in views:
+            here[:] = there
+        self.tensors, self.tables = [], []
+
+    def forward(self, problem, *_):
+        self._call(b"f", problem)
+
+    def backward(self, problem, gradients, *_):
+        self._call(b"b", problem + gradients)
+
+
+_kernels = cache(RemoteKernels)
+
+
+@contextlib.contextmanager
+def emulated(name):
+    kernels = _kernels(name)
+    packers = {
+        pack: kernels.watching(getattr(cpu, pack)) for pack in ("pack_problem", "pack_gradients")
+    }
+    with mock.patch.multiple(
+        cpu, INSTRUCTION_SETS={name: kernels}, instruction_set=name, **packers
+    ):
+        yield

@@ -1,0 +1,162 @@
+"""Bad input gets an error that names the argument, and never reaches outside a tensor."""
+
+import pytest
+import torch
+
+import lateops
+from lateops import Packed, backends, library, maxsim
+from lateops.layouts import describe
+from lateops.problem import COUNTS, MAX, Gradients, Options, allocate_results
+
+Q, D, ROWS = torch.ones(2, 3, 4), torch.ones(5, 6, 4), torch.ones(6, 4)
+
+BAD_CALLS = [
+    ("q must have shape", lambda: maxsim(Q[0, 0], D)),
+    ("q must have shape", lambda: maxsim(Q[None], D)),
+    ("d must be a tensor", lambda: maxsim(Q, "text")),
+    ("d must be a dense", lambda: maxsim(Q, D.to_sparse())),
+    ("d must be float32.*int64", lambda: maxsim(Q, D.long())),
+    ("d has D = 3, expected 4", lambda: maxsim(Q, D[..., :3])),
+    ("d is on meta, expected cpu", lambda: maxsim(Q, D.to("meta"))),
+    ("q_mask is on meta", lambda: maxsim(Q, D, Q[..., 0].to("meta"))),
+    (r"d_mask must have shape \[5, 6\], got \[5, 5\]", lambda: maxsim(Q, D, None, D[:, 1:, 0])),
+    ("q_mask must hold numbers", lambda: maxsim(Q, D, [[1, 1, 1], [1]])),
+    (r"q_weight must have shape \[2, 3\]", lambda: maxsim(Q, D, q_weight=torch.ones(3))),
+    (
+        r"d_mask\[0\] must have shape \[2\]",
+        lambda: maxsim(Q, [ROWS[:2], ROWS[:3]], None, [[1] * 3, [1] * 2]),
+    ),
+    ("every item of d.*index 1", lambda: maxsim(Q, [ROWS, ROWS[:, :3]])),
+    ("every item of d.*index 0", lambda: maxsim(Q, [ROWS[0]])),
+    ("q has 2 and d has 5", lambda: maxsim(Q, D, pairwise=True)),
+    ("q has 2 and d has 1", lambda: maxsim(Q, D[:1], pairwise=True)),
+    ("q has 2 and d has 1", lambda: maxsim(Q, D[None])),
+    ("exclude one another", lambda: maxsim(Q, D[:2], pairwise=True, candidates=[[0], [1]])),
+    ("candidates must hold integers", lambda: maxsim(Q, D, candidates=[[0.0], [1.0]])),
+    (r"candidates must have shape \[2, C\]", lambda: maxsim(Q, D, candidates=[0, 1])),
+    ("between -1 and 4, got 5", lambda: maxsim(Q, D, candidates=[[0], [5]])),
+    ("between -1 and 4, got -2", lambda: lateops.reference.maxsim(Q, D, candidates=[[0], [-2]])),
+    ("offsets of d.*6 rows, got 7", lambda: maxsim(Q, Packed(ROWS, [0, 7]))),
+    ("offsets of d.*step of -1", lambda: maxsim(Q, Packed(ROWS, [0, 3, 2]))),
+    ("max_length = 2, got a step of 3", lambda: maxsim(Q, Packed(ROWS, [0, 3], 2))),
+    (r"offsets must have shape \[N \+ 1\]", lambda: Packed(ROWS, [])),
+    ("reduce must be", lambda: maxsim(Q, D, reduce="max")),
+    ("backend must be one of", lambda: maxsim(Q, D, backend="fast")),
+    ("takes no float64", lambda: maxsim(Q.double(), D, backend="cpu")),
+    ("empty_score must be a Python number", lambda: maxsim(Q, D, empty_score="low")),
+    ("q_sign and d_sign", lambda: lateops.signed_maxsim(Q, D, q_sign=None, d_sign=D[..., 0])),
+    ("temperature must be positive", lambda: lateops.smooth_maxsim(Q, D, temperature=0)),
+    ("sigma must be positive", lambda: lateops.kernel_pool(Q, D, mu=[0], sigma=[0])),
+    ("sigma must be positive", lambda: lateops.kernel_pool(Q, D, mu=[0], sigma=[torch.nan])),
+    (r"sigma must have shape \[1\]", lambda: lateops.kernel_pool(Q, D, mu=[0])),
+    ("floor not negative", lambda: lateops.kernel_pool(Q, D, floor=-1)),
+]
+
+
+@pytest.mark.parametrize("message, call", BAD_CALLS, ids=[message for message, _ in BAD_CALLS])
+def test_bad_calls(message, call):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+def test_a_named_backend_that_cannot_run_says_why():
+    with pytest.raises((RuntimeError, ValueError), match=r'backend="cuda".*: \w+'):
+        maxsim(Q, D, backend="cuda")
+
+
+def unchecked(backend, options, *sides, **arguments):
+    """Forward and backward as on a GPU, where nothing looks at ids or offsets beforehand."""
+    if backend.name == "cpu":
+        pytest.skip("it only ever sees CPU tensors, which are checked")
+    problem, _ = describe(options, *sides, **arguments)
+    if backend.name == "reference":
+        return backends.reference.evaluate(problem).scores
+    results = allocate_results(problem, True)
+    backends.COMPILED[backend.name].forward(problem, results)
+    upstream = torch.ones_like(results.scores if options.fold == MAX else results.token_values)
+    backends.COMPILED[backend.name].backward(problem, results, upstream, Gradients(q=True, d=True))
+    return results.scores
+
+
+@pytest.mark.parametrize(
+    "options", [Options(MAX), Options(COUNTS, False, True, floor=1.0)], ids=["max", "counts"]
+)
+def test_on_a_gpu_bad_ids_and_offsets_give_nan(backend, options):
+    def nan_in(*sides, **arguments):
+        kernels = {"mu": [0.0], "sigma": [1.0]} if options.fold == COUNTS else {}
+        return (
+            unchecked(backend, options, *sides, **arguments, **kernels).isnan().flatten(1).tolist()
+        )
+
+    q, d, rows = map(backend.tokens, (Q, D, ROWS))
+    ids = [[0, 5, -1, -2], [2**62, 4, -(2**63), 2**32]]
+    assert nan_in(q, d, candidates=ids) == [[False, True, False, True], [True, False, True, True]]
+    ragged = Packed(rows, torch.tensor([0, 2, 2**62, -(2**62), 1, 6, 4, 6, 7]), 4)
+    bad = [False, True, True, True, True, True, False, True]
+    assert nan_in(q, ragged) == [bad, bad]
+    assert nan_in(ragged, d[:1]) == [[flag] for flag in bad]
+
+
+def test_on_a_gpu_a_bad_sigma_gives_nan(backend):
+    q, d, options = (
+        backend.tokens(Q),
+        backend.tokens(D[:1]),
+        Options(COUNTS, False, True, floor=1.0),
+    )
+    scores = unchecked(backend, options, q, d, mu=[0.0] * 4, sigma=[1.0, 0.0, -1.0, torch.nan])
+    assert scores.isnan().tolist() == [[[False, True, True, True]]] * 2
+
+
+def raw_arguments(**changes):
+    problem, _ = describe(
+        Options(MAX), Q, Packed(ROWS, [0, 2, 6]), None, torch.ones(6), candidates=[[0], [1]]
+    )
+    names = [argument.name for argument in torch.ops.lateops.forward.default._schema.arguments]
+    return dict(zip(names, (*library.flatten(problem), "cpu"), strict=False)) | changes
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"d_offsets": torch.tensor([0, 2, 99])},
+        {"d_offsets": torch.tensor([0.0, 2, 6])},
+        {"d_offsets": torch.zeros(0, dtype=torch.int64)},
+        {"d_length": 1},
+        {"d_length": -1},
+        {"d_length": 2**40},
+        {"d_mask": torch.ones(2)},
+        {"candidates": torch.tensor([[0], [2]])},
+        {"candidates": torch.tensor([[0]])},
+        {"d": ROWS.half()},
+        {"d": ROWS.to(torch.int8), "q": Q.to(torch.int8)},
+        {"q_weight": torch.ones(1)},
+        {"fold": "ceiling"},
+        {"mu": torch.ones(3), "sigma": torch.ones(3)},
+        {"fold": "counts", "mu": torch.ones(65), "sigma": torch.ones(65)},
+    ],
+    ids=str,
+)
+def test_the_raw_ops_check_their_arguments(changes):
+    with pytest.raises((ValueError, TypeError)):
+        torch.ops.lateops.forward(**raw_arguments(**changes), for_backward=True)
+    saved = {
+        "upstream": torch.ones(2, 1),
+        "token_values": None,
+        "winners": torch.zeros(2, 1, 3).short(),
+    }
+    with pytest.raises((ValueError, TypeError)):
+        torch.ops.lateops.backward(
+            **raw_arguments(**changes), **saved, wanted=[True, False] * 2 + [False] * 2
+        )
+
+
+def test_the_raw_backward_ignores_winners_outside_their_document(backend):
+    if backend.name == "reference":
+        pytest.skip("it is not behind the ops")
+    problem, _ = describe(Options(MAX), backend.tokens(Q), backend.tokens(D))
+    winners = backend.tensor([6, 30000, -2]).short().expand(2, 5, 3)
+    arguments = (*library.flatten(problem), backend.name, backend.tensor(torch.ones(2, 5)), None)
+    wanted = [True, False, True, False, False, False]
+    assert not any(g.any() for g in torch.ops.lateops.backward(*arguments, winners, wanted))
+    with pytest.raises(ValueError, match="winners must have shape"):
+        torch.ops.lateops.backward(*arguments, winners[:1], wanted)

@@ -1,0 +1,178 @@
+"""Memory: what calls take, what they leave behind, where they read, and the stated limits."""
+
+import ctypes
+import mmap
+import resource
+
+import pytest
+import torch
+from support.processes import fresh_process
+from timing import peak_bytes, resident_bytes
+
+import lateops
+
+MB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def in_fresh_process():
+    with fresh_process(OMP_NUM_THREADS="2", MALLOC_MMAP_THRESHOLD_="65536") as call:
+        yield lambda function, *arguments: call(f"test_memory:{function.__name__}", *arguments)
+
+
+def warmed_peak(call):
+    call()
+    return peak_bytes(call, "cpu")
+
+
+def scoring_peak(op, form):
+    q, d = torch.randn(8, 32, 64), torch.randn(10000, 50, 64)
+    d = {"tensor": d, "packed": lateops.pack(d), "list": list(d)}[form]
+    return warmed_peak(lambda: getattr(lateops, op)(q, d, normalize=True))
+
+
+@pytest.mark.parametrize(
+    "op, form", [("maxsim", "tensor"), ("maxsim", "list"), ("smooth_maxsim", "packed")]
+)
+def test_scoring_copies_and_pads_nothing(in_fresh_process, op, form):
+    assert in_fresh_process(scoring_peak, op, form) < 3 * MB  # of 122 MB of documents
+
+
+def training_peak():
+    q, d = (torch.randn(128, length, 128, requires_grad=True) for length in (32, 1024))
+    return warmed_peak(lambda: torch.autograd.grad(lateops.maxsim(q, d).sum(), (q, d))) / (
+        q.nbytes + d.nbytes
+    )
+
+
+def test_training_peaks_near_the_gradients_size(in_fresh_process):
+    assert 0.9 < in_fresh_process(training_peak) < 1.1
+
+
+def search_peak(documents):
+    q, d = torch.randn(64, 1, 2), torch.randn(documents, 1, 2)
+    return warmed_peak(lambda: lateops.topk(q, d, 10))
+
+
+def test_search_memory_does_not_grow_with_the_corpus(in_fresh_process):
+    assert in_fresh_process(search_peak, 500_000) < in_fresh_process(search_peak, 50_000) + MB
+
+
+def growth_over_calls(count):
+    q, d = torch.randn(1, 8, 16), [torch.randn(5, 16)]
+    trained = q.clone().requires_grad_()
+
+    def run(calls):
+        for n in range(calls):
+            lateops.maxsim(q, d)
+            if n % 20 == 0:
+                lateops.kernel_pool(trained, d).sum().backward()
+        return resident_bytes()
+
+    return -run(1000) + run(count)
+
+
+def test_memory_stays_flat_over_100_000_calls(in_fresh_process):
+    assert in_fresh_process(growth_over_calls, 100_000) < MB
+
+
+def under_a_cap(name):
+    """What the case gives or raises, with 300 MB of address space to spare."""
+
+    def ones(*shape):
+        return torch.ones(1, shape[-1]).expand(shape)
+
+    def pool(kernels):
+        return lateops.kernel_pool(
+            ones(1, 2), ones(1, 2), mu=[1] * kernels, sigma=[1] * kernels
+        ).numel()
+
+    def scratch():  # 1 GB of sums, in the kernel's own memory
+        sign = torch.ones(65535, requires_grad=True)
+        lateops.signed_maxsim(ones(1, 4096), ones(65535, 4096), q_sign=[1], d_sign=sign).backward()
+
+    call = {
+        "D at": lambda: lateops.maxsim(ones(1, 4096), ones(1, 4096)).item(),
+        "D over": lambda: lateops.maxsim(ones(9999, 9999, 4097), ones(1, 4097)),
+        "Lq at": lambda: lateops.maxsim(ones(65535, 4096), ones(1, 4096)).item(),
+        "Lq over": lambda: lateops.maxsim(ones(65536, 4096), ones(1, 4096)),
+        "Ld at": lambda: lateops.matches(ones(1, 4096), ones(65535, 4096))[0].item(),
+        "Ld over": lambda: lateops.maxsim(ones(1, 2), torch.ones(()).expand(99999, 65536, 2)),
+        "K at": lambda: pool(64),
+        "K over": lambda: pool(65),
+        "results": lambda: lateops.maxsim(ones(10**6, 1, 1), ones(10**6, 1, 1)),
+        "scratch": scratch,
+    }[name]
+    lateops.maxsim(ones(64, 64, 64), ones(64, 64, 64))  # starts the threads
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (resident_bytes("VmSize") + 300 * MB, before[1]))
+    try:
+        return call()
+    except (ValueError, MemoryError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize(
+    "limit, value, message",
+    [
+        ("D", 4096, "q may have D from 1 to 4096, got 4097"),
+        ("Lq", 65535 * 4096, "q may have 0 to 65535 tokens per item, got 65536"),
+        ("Ld", 4096, "d may have 0 to 65535 tokens per item, got 65536"),
+        ("K", 64, "mu must have shape [K], K from 1 to 64, got [65]"),
+    ],
+)
+def test_at_a_limit_it_works_and_past_it_it_refuses(in_fresh_process, limit, value, message):
+    assert in_fresh_process(under_a_cap, f"{limit} at") == value
+    assert in_fresh_process(under_a_cap, f"{limit} over") == f"ValueError: {message}"
+
+
+def test_a_failed_allocation_is_an_exception(in_fresh_process):
+    assert "allocate memory" in in_fresh_process(under_a_cap, "results")
+    assert in_fresh_process(under_a_cap, "scratch").startswith("MemoryError")
+
+
+def fenced(tensor, at_end):
+    """A copy that touches a page which cannot be read, at its end or at its start."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for fence in (pages, pages[-mmap.PAGESIZE :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.data_ptr()), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (size - tensor.nbytes) * at_end
+    return pages[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 24, 33])
+@pytest.mark.parametrize("at_end", [True, False])
+def test_nothing_is_read_past_a_tensor(backend, at_end, dim):
+    if not (backend.name == "cuda" and backend.simulated) and (
+        backend.name != "cpu" or backend.simulated
+    ):
+        pytest.skip("for native code that runs in this process")
+    torch.manual_seed(0)
+    masks, signs = (
+        [fenced(make(2, n), at_end) for n in (5, 67)]
+        for make in (lambda *s: torch.rand(s) < 0.8, torch.randn)
+    )
+    for dtype in backend.dtypes:
+        plain = [torch.randn(2, n, dim).to(dtype).requires_grad_() for n in (5, 67)]
+        guarded = [fenced(t.detach(), at_end).requires_grad_() for t in plain]
+
+        def step(q, d):
+            total = backend.signed_maxsim(
+                q, d, *masks, q_sign=signs[0], d_sign=signs[1], normalize=True
+            )
+            total = total + backend.kernel_pool(q, d).sum(-1) + backend.smooth_maxsim(q, d, *masks)
+            return total, *torch.autograd.grad(total.sum(), (q, d))
+
+        torch.testing.assert_close(step(*guarded), step(*plain), rtol=0, atol=0)
+    for precision in ("int8", "binary") if backend.name == "cpu" else ():
+        corpus = lateops.Corpus(plain[1], d_sign=signs[1], precision=precision)
+        expected = corpus.topk(plain[0], 2, q_sign=signs[0])
+        tables = type(corpus._tables)(
+            *(t if t is None else fenced(t, at_end) for t in corpus._tables)
+        )
+        torch.testing.assert_close(
+            corpus._set(tables, precision, dim).topk(plain[0], 2, q_sign=signs[0]), expected
+        )
