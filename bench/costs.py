@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import record
@@ -48,7 +49,7 @@ def with_threads(count: int, call: Call) -> None:
 def cuda_python_microseconds(*arguments: torch.Tensor) -> float:
     """All of a call but the module's `forward`, on CPU tensors."""
     module = SimpleNamespace(MAX_DIM=512, forward=lambda *_: None)
-    stand_ins = {"_module": lambda: module, "_device_refusal": lambda _: None}
+    stand_ins: Any = {"_module": lambda: module, "_device_refusal": lambda _: None}
     with (
         mock.patch.multiple(cuda, MISSING=None, **stand_ins),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", int, create=True),
@@ -58,7 +59,7 @@ def cuda_python_microseconds(*arguments: torch.Tensor) -> float:
 
 
 def import_milliseconds() -> float:
-    code = "import time, torch; t = time.perf_counter(); import lateops; print(time.perf_counter() - t)"
+    code = "import torch, timeit; print(timeit.timeit('import lateops', number=1))"
     return 1e3 * min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
 
 
@@ -97,7 +98,7 @@ def measure() -> Iterator[list[str]]:
             "at most 20 µs",
         ]
     yield ["Importing lateops after torch", f"{import_milliseconds():.0f} ms", "under 100 ms"]
-    cars = partial(lateops.geometry.cars, *torch.randn(2, 10000, 768), 64)
+    cars = partial(lateops.geometry.cars, torch.randn(10000, 768), torch.randn(10000, 768), 64)
     yield ["`cars` at p = 768, n = 10,000, 20 splits", f"{seconds(cars, 'cpu'):.1f} s", "seconds"]
 
 

@@ -59,7 +59,7 @@ def save(run: dict[str, Any], path: Path | None) -> None:
 
 def tabulate(header: list[str], rows: Iterable[list[str]], device: str, path: Path | None) -> None:
     """Prints and saves a plain table, row by row as it is measured."""
-    run = begin(device) | {"header": header, "cells": []}
+    run: dict[str, Any] = begin(device) | {"header": header, "cells": []}
     print(report.heading(run), report.markdown(header, []), sep="\n")
     for row in rows:
         print(f"| {' | '.join(row)} |", flush=True)

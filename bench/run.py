@@ -73,7 +73,8 @@ def main() -> None:
     runners = contenders.for_device(args.device)
     if args.peers is not None:
         runners = {n: c for n, c in runners.items() if "lateops" in n or n in args.peers.split(",")}
-    run = record.begin(args.device) | {"ceilings": ceilings.measure(args.device), "rows": []}
+    run = record.begin(args.device)
+    run["ceilings"], run["rows"] = ceilings.measure(args.device), []
     print(report.heading(run))
     for work in tqdm(chosen, leave=False, disable=None):
         if args.minutes and time.monotonic() - started > 60 * args.minutes:

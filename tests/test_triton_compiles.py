@@ -78,14 +78,14 @@ def test_no_length_or_batch_size_compiles_a_new_kernel(compile_for):
 
 @pytest.mark.parametrize(
     "case, trains, folds_per_similarity",
-    [(PLAIN, False, 2.3), (BATCH, False, 2.3), (BATCH, True, 3.5)],
+    [(PLAIN, False, 1.2), (BATCH, False, 1.2), (BATCH, True, 2.3)],
     ids=["plain", "masked", "training"],
 )
 def test_hoppers_inner_loop_stays_lean(compile_for, case, trains, folds_per_similarity):
     kernel = compile_for("sm_90", (case, trains))[0]
     assert kernel["matrix"] == "wgmma.mma_async" and kernel["wide_copies"] and kernel["keeps_nan"]
     assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 2
-    # A thread holds 32 similarities. One instruction for each is the masking that full tiles skip.
+    # A thread holds 32 similarities. The loop is the one for documents without holes.
     assert 1 <= kernel["loop_folds"] / 32 <= folds_per_similarity, kernel
 
 

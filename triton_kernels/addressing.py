@@ -5,7 +5,7 @@ import triton.language as tl
 
 from lateops.triton_kernels.arguments import Pairing, SideArguments, size
 
-MASK_SCAN = tl.constexpr(512)
+MASK_SCAN = tl.constexpr(256)
 
 
 @triton.jit

@@ -75,7 +75,6 @@ class Plan:
     most_queries: tl.constexpr  # per tile
     normalize: tl.constexpr
     precision: tl.constexpr  # of float32 products
-    scores_empty_documents: tl.constexpr
 
 
 @cache

@@ -170,26 +170,29 @@ def document_kernel(
     d_real = are_real(d, token, d_positions, d_positions < length)
     columns = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
 
+    # Without candidates a document is in one column of the pairs: all of it, or its one entry.
+    chunks, slots = size(pairing.chunks).to(tl.int32), size(pairing.slots)
     if pair_order is None:
-        first_visit = document * 0
-        visits = tl.where(size(pairing.slot_step) == 0, size(pairing.tiles), size(pairing.chunks))
+        visits = tl.where(size(pairing.slot_step) == 0, size(pairing.tiles), chunks)
+        own_query = tl.where(size(pairing.slot_step) == 0, 0, document // slots)
     else:
         first_visit = tl.load(pair_starts + document)
-        visits = (tl.load(pair_starts + document + 1) - first_visit) * size(pairing.chunks)
-    visits = tl.where(tl.max(d_real.to(tl.int32), 0) > 0, visits, 0)
+        visits = (tl.load(pair_starts + document + 1) - first_visit) * chunks
+    visits = tl.where(tl.max(d_real.to(tl.int32), 0) > 0, visits, 0).to(tl.int32)
 
     sums = tl.zeros([PLAN.columns, DEPTH], tl.float32)
     for visit in range(visits):
-        group, chunk = visit // size(pairing.chunks), visit % size(pairing.chunks)
-        if pair_order is None:  # all pairs, or the one pair that has the document's number
-            pair = document + group * size(pairing.queries_per_tile) * size(pairing.slots)
+        group, chunk = visit // chunks, visit % chunks
+        if pair_order is None:
+            later = group * size(pairing.queries_per_tile)
+            first_query, pair = own_query + later, document + later * slots
         else:
             pair = tl.load(pair_order + first_visit + group)
-        first_query = pair // size(pairing.slots)
+            first_query = pair // slots
         queries, positions, starts, tokens, _entry, real, _valid = query_tile(
             q, pairing, first_query, chunk, PLAN
         )
-        pairs = pair + (queries - first_query) * size(pairing.slots)
+        pairs = pair + (queries - first_query) * slots
         entries = pairs * size(q.length) + positions
         if fold.slopes is None:
             factors = weighted(q, tokens, real, tl.load(saved.upstream + pairs, real, 0.0))

@@ -1,4 +1,4 @@
-"""How tiles of similarities are reduced. Columns that are not real arrive as -inf.
+"""How tiles of similarities are reduced. Columns that are not real arrive as -inf, or as repeats.
 
 A fold is these functions:
     start(PLAN)                                  the state of a tile's rows, as a tuple
@@ -31,6 +31,8 @@ class Fold(NamedTuple):
     term: Any
     winner: Any = None
     slopes: Any = None
+    ignores_repeats: tl.constexpr = tl.constexpr(False)  # a row that comes twice changes nothing
+    scores_empty_documents: tl.constexpr = tl.constexpr(False)  # otherwise they get empty_score
 
 
 @triton.jit
@@ -272,10 +274,22 @@ def _counts_slopes(
     return slopes, (by_mu, by_sigma)
 
 
+_YES = tl.constexpr(True)
 FOLDS = {
-    CEILING: Fold(_ceiling_start, _ceiling_update, _ceiling_value, _unchanged),
-    MAX: Fold(_max_start, _max_update, _max_value, _unchanged),
-    LOGSUMEXP: Fold(_smooth_start, _smooth_update, _smooth_value, _unchanged, None, _smooth_slopes),
-    COUNTS: Fold(_counts_start, _counts_update, _counts_value, _counts_term, None, _counts_slopes),
+    MAX: Fold(_max_start, _max_update, _max_value, _unchanged, ignores_repeats=_YES),
+    CEILING: Fold(
+        _ceiling_start, _ceiling_update, _ceiling_value, _unchanged, ignores_repeats=_YES
+    ),
+    LOGSUMEXP: Fold(
+        _smooth_start, _smooth_update, _smooth_value, _unchanged, slopes=_smooth_slopes
+    ),
+    COUNTS: Fold(
+        _counts_start,
+        _counts_update,
+        _counts_value,
+        _counts_term,
+        slopes=_counts_slopes,
+        scores_empty_documents=_YES,
+    ),
 }
-ARGMAX = Fold(_argmax_start, _argmax_update, _max_value, _unchanged, _argmax_winner)
+ARGMAX = FOLDS[MAX]._replace(start=_argmax_start, update=_argmax_update, winner=_argmax_winner)

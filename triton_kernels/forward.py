@@ -23,6 +23,42 @@ from lateops.triton_kernels.products import hold_queries, similarities
 
 
 @triton.jit
+def fold_document(
+    q: SideArguments,
+    held: tl.tuple,
+    d: SideArguments,
+    document: tl.tuple,
+    fold: Fold,
+    settings: Settings,
+    PLAN: tl.constexpr,
+    HOLES: tl.constexpr,
+) -> tl.tuple:
+    """The main loop, over a document's rows from `first` to `end`.
+
+    Masking costs as much as a maximum does. Where a fold allows, the first row stands in for those
+    that are not real instead.
+    """
+    start, token, first, end = document
+    state = fold.start(PLAN)
+    # A loop from `first` would make Triton 3.8 and later load element by element.
+    for step in range(0, end - first, PLAN.columns):
+        columns = first + step + tl.arange(0, PLAN.columns)
+        inside = columns < end
+        if fold.ignores_repeats:
+            real = are_real(d, token, columns, inside) if HOLES else inside
+            columns, inside = tl.where(real, columns, first), tl.full([PLAN.columns], 1, tl.int1)
+        s = similarities(q, held, d, row_starts(d, start, columns), inside, PLAN)[0]
+        if d.scale is not None:
+            s = s * held[3][:, None] * tl.load(d.scale + token + columns, inside, 0.0)[None, :]
+        if not fold.ignores_repeats:  # a masked row was loaded, but only reached its own column
+            s = tl.where(are_real(d, token, columns, inside)[None, :], s, float("-inf"))
+        # They are only loaded if the fold uses them.
+        signs = weighted(d, token + columns, inside, tl.full([PLAN.columns], 1, tl.float32))
+        state = fold.update(state, s, first + step, signs, settings, PLAN)
+    return state
+
+
+@triton.jit
 def forward_kernel(
     q: SideArguments,
     d: SideArguments,
@@ -41,7 +77,7 @@ def forward_kernel(
     held = hold_queries(q, starts, real, PLAN)
     weights = weighted(q, tokens, real, tl.full([PLAN.rows], 1, tl.float32))
     if q.scale is not None:
-        q_scales = tl.load(q.scale + tokens, real, 0.0)
+        held = (held[0], held[1], held[2], tl.load(q.scale + tokens, real, 0.0))
     members = (queries - first_query).to(tl.int32)
     first_entries = queries * size(pairing.slots) * size(q.length) + positions
 
@@ -55,33 +91,22 @@ def forward_kernel(
             d, document_id(pairing, first_query, slot, end_slot > 0)
         )
         first, end, holes = real_extent(d, token, length)
-        state = fold.start(PLAN)
-        # A loop from `first` would make Triton 3.8 and later load element by element.
-        for step in range(0, end - first, PLAN.columns):
-            at = first + step
-            columns = at + tl.arange(0, PLAN.columns)
-            # Masked rows may be loaded: a row only reaches its own column, which is then replaced.
-            s = similarities(q, held, d, row_starts(d, start, columns), columns < end, PLAN)[0]
-            if d.scale is not None:
-                s = (
-                    s
-                    * q_scales[:, None]
-                    * tl.load(d.scale + token + columns, columns < end, 0.0)[None, :]
-                )
-            if holes | (at + PLAN.columns > end):
-                s = tl.where(are_real(d, token, columns, columns < end)[None, :], s, float("-inf"))
-            # Loaded only if the fold uses them.
-            signs = weighted(
-                d, token + columns, columns < end, tl.full([PLAN.columns], 1, tl.float32)
-            )
-            state = fold.update(state, s, at, signs, settings, PLAN)
+        document = (start, token, first, end)
+        if d.mask is None or not fold.ignores_repeats:
+            state = fold_document(q, held, d, document, fold, settings, PLAN, False)
+        elif holes:
+            state = fold_document(q, held, d, document, fold, settings, PLAN, True)
+        else:
+            state = fold_document(q, held, d, document, fold, settings, PLAN, False)
 
-        has_values = (first < end) | PLAN.scores_empty_documents
+        has_values = (first < end) | fold.scores_empty_documents
         counted = real & has_values
         entries = first_entries + slot * size(q.length)
         sign = tl.full([PLAN.rows], 1, tl.float32)
         if fold.winner is not None:
-            winner = tl.where(counted, fold.winner(state, PLAN), -1)
+            winner = fold.winner(state, PLAN)  # which may have been a stand-in
+            winner = tl.where(are_real(d, token, winner, counted & (winner < end)), winner, first)
+            winner = tl.where(counted, winner, -1)
             sign = weighted(d, token + winner, counted, sign)
             if winners is not None:
                 tl.store(winners + entries, winner.to(tl.int16), has_entry)

@@ -101,7 +101,15 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
     aligned = math.gcd(alignment * element_bytes, values.data_ptr(), d.values.data_ptr()) == 16
     narrow = q.length * (1 if listed else queries) <= tiles.NARROW_ROWS
     tile = choose(
-        chip, Work(element_bytes, dim, aligned, options.normalize, options.fold != MAX, narrow)
+        chip,
+        Work(
+            element_bytes,
+            dim,
+            aligned,
+            options.normalize,
+            FOLDS[options.fold].slopes is not None,
+            narrow,
+        ),
     )
 
     span = min(max(q.length, 1), tile.rows)
@@ -122,7 +130,6 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
         most_queries,
         options.normalize,
         _precision(chip, problem),
-        options.fold == COUNTS,
     )
     compiling = {"num_warps": tile.warps, "num_stages": tile.stages, **_FUSED}
     if tile.registers:

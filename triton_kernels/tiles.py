@@ -26,6 +26,12 @@ class Work(NamedTuple):
     # At most NARROW_ROWS query tokens meet each document, so memory is the limit.
     narrow: bool = False
 
+    @property
+    def is_light(self) -> bool:
+        """Whether it needs few registers."""
+        fits = self.element_bytes < 4 and self.aligned and self.dim <= _depth(self)
+        return fits and not (self.normalize or self.dense)
+
 
 class Tile(NamedTuple):
     rows: int  # query tokens
@@ -55,13 +61,15 @@ def forward_tile(chip: Chip, work: Work) -> Tile:
         return Tile(64, 32 if work.element_bytes == 4 else 64, depth, 4, 3)
     # With 128 registers two programs share a multiprocessor: one folds while the other multiplies.
     # Only Hopper's matrix instruction leaves enough of them for that.
-    is_light = work.element_bytes < 4 and work.aligned and work.dim <= depth and not work.normalize
-    return Tile(128, 64, depth, 8, 3, 128 if is_light and chip.capability == 90 else None)
+    return Tile(128, 64, depth, 8, 3, 128 if work.is_light and chip.capability == 90 else None)
 
 
 def backward_tile(chip: Chip, work: Work) -> Tile:
-    warps = 8 if chip.capability else 4  # 256 threads: a warp of AMD's has 64
-    return Tile(32, 32 if work.dense else 64, _depth(work), warps, 2)
+    if work.is_light:  # each warp repeats the addressing, so four do half the work of eight
+        return Tile(32, 64, _depth(work), 4, 1)
+    # AMD's warps have 64 threads, and Triton 3.6 fails to compile a pipelined float16 loop for it.
+    warps, stages = (8, 2) if chip.capability else (4, 1)
+    return Tile(32, 32 if work.dense else 64, _depth(work), warps, stages)
 
 
 def gradient_depth(dim: int) -> int:

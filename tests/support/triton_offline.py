@@ -83,7 +83,8 @@ def describe(kernel):
         "matrix": matrix and matrix[0],
         "loop_folds": sum(op.startswith(("FMNMX", "FSEL", "FSETP")) for op in loop),
         "keeps_nan": "max.NaN" in code,
-        "wide_copies": bool(re.search(r"cp\.async\.cg.*0x10", code)),
+        "wide_copies": bool(re.search(r"cp\.async\.cg.*0x10", code))
+        and "ld.global.b16" not in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|global_atomic", code)),
     }
 
