@@ -29,16 +29,21 @@ VARIANTS = {
 
 
 @pytest.fixture(scope="module")
-def compile_for():
+def offline():
     with fresh_process(TRITON_INTERPRET="0") as call:
-        yield lambda target, *calls: call("support.triton_offline:report", target, calls)
+        yield call
+
+
+@pytest.fixture
+def compile_for(offline):
+    return lambda target, *calls: offline("support.triton_offline:report", target, calls)
 
 
 def assert_fit(kernels, target, case):
     assert len(kernels) >= 3
     for kernel in kernels:
         assert kernel["shared"] <= (64 if target == "gfx942" else 99) * 1024, kernel
-        assert kernel["stack"] <= STACK_BYTES, kernel
+        assert kernel["stack"] <= STACK_BYTES, f"{kernel} of {case}"
         assert not kernel["atomics"], kernel
         multiplies = kernel["name"] not in ("sparse_query_kernel", "finish_kernel")
         if multiplies and case.dtype != torch.float32:
@@ -49,6 +54,11 @@ def assert_fit(kernels, target, case):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_fit_the_chip(compile_for, target, variant):
     assert_fit(compile_for(target, (VARIANTS[variant], True)), target, VARIANTS[variant])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_scans_of_codes_fit_the_chip(offline, target):
+    assert_fit(offline("support.triton_offline:report_scans", target), target, BATCH)
 
 
 @pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim", "kernel_pool"])
@@ -85,6 +95,7 @@ def test_hoppers_inner_loop_stays_lean(compile_for, case, trains, folds_per_simi
     kernel = compile_for("sm_90", (case, trains))[0]
     assert kernel["matrix"] == "wgmma.mma_async" and kernel["wide_copies"] and kernel["keeps_nan"]
     assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 2
+    assert kernel["shared"] <= 227 * 1024 / 2
     # A thread holds 32 similarities. The loop is the one for documents without holes.
     assert 1 <= kernel["loop_folds"] / 32 <= folds_per_similarity, kernel
 

@@ -23,7 +23,8 @@ from lateops.triton_kernels.products import hold_queries, similarities
 
 
 @triton.jit
-def fold_document(
+def fold_rows(
+    state: tl.tuple,
     q: SideArguments,
     held: tl.tuple,
     d: SideArguments,
@@ -39,7 +40,6 @@ def fold_document(
     that are not real instead.
     """
     start, token, first, end = document
-    state = fold.start(PLAN)
     # A loop from `first` would make Triton 3.8 and later load element by element.
     for step in range(0, end - first, PLAN.columns):
         columns = first + step + tl.arange(0, PLAN.columns)
@@ -91,13 +91,14 @@ def forward_kernel(
             d, document_id(pairing, first_query, slot, end_slot > 0)
         )
         first, end, holes = real_extent(d, token, length)
-        document = (start, token, first, end)
-        if d.mask is None or not fold.ignores_repeats:
-            state = fold_document(q, held, d, document, fold, settings, PLAN, False)
-        elif holes:
-            state = fold_document(q, held, d, document, fold, settings, PLAN, True)
-        else:
-            state = fold_document(q, held, d, document, fold, settings, PLAN, False)
+        state, rest = fold.start(PLAN), first
+        if d.mask is not None and fold.ignores_repeats:
+            # Only one of the two loops runs. In branches, each would get shared memory of its own.
+            rest = tl.where(holes, end, first)
+            state = fold_rows(
+                state, q, held, d, (start, token, first, rest), fold, settings, PLAN, True
+            )
+        state = fold_rows(state, q, held, d, (start, token, rest, end), fold, settings, PLAN, False)
 
         has_values = (first < end) | fold.scores_empty_documents
         counted = real & has_values

@@ -16,6 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 import lateops
 import lateops.backends.triton
+from lateops.problem import Side
+from lateops.search.scan import Scanner
 from lateops.triton_kernels import launch
 from lateops.triton_kernels.tiles import Chip
 from support.cases import Inputs
@@ -108,6 +110,22 @@ def _run(case, trains):
         result = getattr(lateops, case.op)(**inputs.arguments(), backend="triton")
     if trains:
         result.sum().backward()
+
+
+def _scan():
+    q, d, signs = torch.randn(8, 32, 128), torch.randn(4, 9, 128), torch.randn(8, 32)
+    for precision, signed in (("int8", False), ("binary", False), ("int8", True), ("exact", True)):
+        corpus = lateops.Corpus(d, d_sign=d[..., 0] if signed else None, precision=precision)
+        for count in (1, 8):
+            side = Side(q[:count], None, None, signs[:count] if signed else None, 32)
+            if precision == "exact":
+                Scanner(side, "triton").ceilings(corpus._codes, corpus._tables.reach)
+            else:
+                Scanner(side, "triton").scores(corpus._codes)
+
+
+def report_scans(target):
+    return [describe(kernel) for kernel in compile_calls(target, _scan)]
 
 
 def report(target, calls):
