@@ -8,9 +8,9 @@ NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # The versions that the oldest and the newest supported torch bring.
 TRITON_VERSIONS := 3.6.0 3.9.0
-# The shared suite, without its slowest parts.
-SMALL_SUITE := tests/test_accuracy.py tests/test_known_faults.py tests/test_layouts.py tests/test_errors.py \
-	tests/test_search.py tests/test_memory.py -k "not test_large and not two_to_the_31 and not 65535"
+# The tests that run on every backend, and those without their slowest parts.
+SUITE := $(patsubst %,tests/test_%.py,accuracy known_faults layouts errors search memory torch gpu)
+SMALL_SUITE := $(SUITE) -k "not test_large and not two_to_the_31 and not 65535"
 
 .PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
 	test-gpu gpu-wheels bench lint format
@@ -24,7 +24,8 @@ test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"
 
 test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
-	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version $(PYTEST) -k triton || exit; done
+	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version \
+		$(PYTEST) -k triton $(SUITE) tests/test_properties.py tests/test_triton_compiles.py || exit; done
 
 test-sanitizers: .venv/built .venv/extras
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
@@ -52,7 +53,7 @@ test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU was found'"
 	$(PYTHON) $(PIP) --no-index --no-deps --no-build-isolation --upgrade --target build/gpu . $(wildcard .whl/*.whl)
 	$(GPU_RUN) $(PYTHON) -P -m lateops check
-	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n auto --maxprocesses=12 --require-gpu --backends=triton,cuda
+	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n auto --maxprocesses=12 --require-gpu --backends=triton,cuda $(SUITE) tests/test_properties.py
 	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n 6 tests/test_gpu.py tests/test_torch.py -k "not cpu and not triton and not cuda"
 	$(GPU_RUN) tests/compute_sanitizer.sh $(PYTHON)
 	$(GPU_RUN) $(PYTHON) bench/run.py --minutes=3 --budget=0.1 --json=$(RESULTS)/gpu.json

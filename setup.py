@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,21 +14,23 @@ from setuptools.command.build_ext import build_ext
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
 
 
+def left_out(reason: str, kept: list[str]) -> list[str]:
+    backends = "the cuda backend" if kept else "the cpu and cuda backends"
+    print(f"lateops: {reason}; leaving out {backends}", file=sys.stderr)
+    return kept
+
+
 def compiled_modules() -> list[str]:
     compiler = os.environ.get("CXX", "c++")
     if not shutil.which(compiler.split()[0]):
-        print(
-            f"lateops: no C++ compiler ({compiler}), so the cpu and cuda backends are left out",
-            file=sys.stderr,
-        )
-        return []
+        return left_out(f"no C++ compiler ({compiler})", [])
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return left_out("no Python headers", [])
     if not NVCC:
-        print("lateops: no nvcc, so the cuda backend is left out", file=sys.stderr)
-        return ["_cpu"]
+        return left_out("no nvcc", ["_cpu"])
     version = subprocess.run([NVCC, "--version"], capture_output=True, text=True, check=True).stdout
     if int(re.findall(r"release (\d+)", version)[0]) < 12:
-        print("lateops: nvcc is older than 12, so the cuda backend is left out", file=sys.stderr)
-        return ["_cpu"]
+        return left_out("nvcc is older than 12", ["_cpu"])
     return ["_cpu", "_cuda"]
 
 

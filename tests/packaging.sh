@@ -21,7 +21,7 @@ wheel=$(echo "$work"/dist/*.whl)
 
 check "$root/.venv-hosts/bin/python" "$wheel"
 check "$root/.venv/bin/python" "$wheel"
-check "$root/.venv/bin/python" "git+file://$root"
+CUDACXX=none check "$root/.venv/bin/python" "git+file://$root"
 
 # pip must be able to find the CPU-only build of torch: see pytorch.org.
 environment cpu-only "torch==2.13.0+cpu" "$wheel"

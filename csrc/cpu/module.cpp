@@ -10,7 +10,7 @@ using namespace lateops;
 
 PYBIND11_MODULE(_cpu, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
-  py::class_<Kernels>(module, "Kernels")
+  py::class_<Kernels>(module, "Kernels", py::module_local())
       .def(
           "forward",
           [](const Kernels& kernels, std::string_view problem, uintptr_t pool, int threads) {

@@ -19,7 +19,7 @@ try:
     _module = importlib.import_module("lateops._cpu")
     INSTRUCTION_SETS = _module.instruction_sets
 except ImportError as error:
-    MISSING = f"its CPU module is not built ({error}); install a C++ compiler, then lateops again"
+    MISSING = f"{error}; install a C++ compiler and Python's headers, then lateops again"
 
 instruction_set = os.environ.get("LATEOPS_CPU") or next(iter(INSTRUCTION_SETS), "")
 if not MISSING:
