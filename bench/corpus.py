@@ -21,7 +21,8 @@ from torch.nn.functional import normalize
 from workloads import Workload, make_data
 
 import lateops
-from lateops.search import corpus as searching
+from lateops.arguments import offsets_of
+from lateops.search import pruning
 
 K = 10
 HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "binary", "LIK + topk"]
@@ -29,7 +30,7 @@ HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "bina
 
 def rescored(search: Call, queries: int) -> float:
     """How many documents were scored exactly for each query, the first k guesses included."""
-    with mock.patch.object(searching, "run", wraps=searching.run) as spy:
+    with mock.patch.object(pruning, "run", wraps=pruning.run) as spy:
         search()
     problems = [call.args[0] for call in spy.call_args_list]
     pairs = [
@@ -94,7 +95,7 @@ def measure(args: argparse.Namespace) -> Iterator[list[str]]:
         copies = [
             normalize(d.values + 0.2 * normalize(torch.randn_like(d.values))) for _ in range(10)
         ]
-        offsets = torch.nn.functional.pad(d.offsets.diff().repeat(10).cumsum(0), (1, 0))
+        offsets = offsets_of(d.offsets.diff().repeat(10))
         d = lateops.Packed(torch.cat(copies), offsets)
         del copies
         yield from rows_for("the same ten times, with noise", q, d)

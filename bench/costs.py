@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from timing import Call, peak_bytes, race, seconds
 from workloads import POOL, Workload, make_data
 
 import lateops
-from lateops.backends import cuda
+from lateops.backends import cuda, triton
 
 BATCH = Workload("MaxSim", (32, 64, 32, 300))
 GROWING = [
@@ -55,6 +56,18 @@ def cuda_python_microseconds(*arguments: torch.Tensor) -> float:
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", int, create=True),
     ):
         call = partial(lateops.maxsim, *arguments, backend="cuda")
+        return 1e3 * race({"call": call}, "cpu", 1)["call"]["ms"]
+
+
+def triton_python_microseconds(*arguments: torch.Tensor) -> float:
+    from lateops.triton_kernels import launch
+
+    kernel = defaultdict[Any, Call](lambda: lambda *_, **__: None)
+    with (
+        mock.patch.object(triton, "INTERPRETED", True),
+        mock.patch.object(launch, "forward_kernel", kernel),
+    ):
+        call = partial(lateops.maxsim, *arguments, backend="triton")
         return 1e3 * race({"call": call}, "cpu", 1)["call"]["ms"]
 
 
@@ -97,6 +110,11 @@ def measure() -> Iterator[list[str]]:
             f"{cuda_python_microseconds(*arguments):.1f} µs",
             "at most 20 µs",
         ]
+    yield [
+        "Python per Triton call, before Triton's own launch, no masks",
+        f"{triton_python_microseconds(q, d):.1f} µs",
+        "",
+    ]
     yield ["Importing lateops after torch", f"{import_milliseconds():.0f} ms", "under 100 ms"]
     cars = partial(lateops.geometry.cars, torch.randn(10000, 768), torch.randn(10000, 768), 64)
     yield ["`cars` at p = 768, n = 10,000, 20 splits", f"{seconds(cars, 'cpu'):.1f} s", "seconds"]

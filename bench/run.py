@@ -31,7 +31,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--folder", type=Path, help="add search over this BEIR folder")
     parser.add_argument("--json", type=Path, help="save here, after each workload")
     parser.add_argument("--budget", type=float, default=0.5, help="seconds per contender")
-    parser.add_argument("--minutes", type=float, help="start no workload after this long")
+    parser.add_argument("--minutes", type=float, help="start no workload later; 6 on a GPU")
     parser.add_argument("--seed", type=int, default=0, help="for random")
     parser.add_argument("--count", type=int, default=30, help="for random")
     shape = parser.add_argument_group("shape")
@@ -65,7 +65,7 @@ def choose_workloads(args: argparse.Namespace) -> list[Workload]:
 
 def main() -> None:
     args, started = parse(), time.monotonic()
-    chosen = choose_workloads(args)
+    chosen, minutes = choose_workloads(args), args.minutes or 6 * (args.device == "cuda")
     if args.mode == "sweep":
         from sweep import sweep
 
@@ -77,7 +77,7 @@ def main() -> None:
     run["ceilings"], run["rows"] = ceilings.measure(args.device), []
     print(report.heading(run))
     for work in tqdm(chosen, leave=False, disable=None):
-        if args.minutes and time.monotonic() - started > 60 * args.minutes:
+        if minutes and time.monotonic() - started > 60 * minutes:
             tqdm.write(f"{work.name}: out of time")
             continue
         run["rows"].append(compare(work, runners, args.device, run["ceilings"], args.budget))

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 import lateops
 from lateops.layouts import describe
 from lateops.problem import MAX, Options
-from lateops.search import codes, corpus, streaming
+from lateops.search import codes, pruning, sides
 from lateops.search.scan import Scanner
 
 
@@ -104,9 +104,9 @@ def test_the_bound_prunes(searcher, monkeypatch):
     if searcher.name == "reference":
         pytest.skip("it does not prune")
     q, d, mask = make("ordinary", searcher)
-    slots, run = [], corpus.run
+    slots, run = [], pruning.run
     monkeypatch.setattr(
-        corpus, "run", lambda problem, name: slots.append(problem.slots) or run(problem, name)
+        pruning, "run", lambda problem, name: slots.append(problem.slots) or run(problem, name)
     )
     lateops.Corpus(d, mask).topk(q, 2, backend=searcher.name)
     assert sum(slots) <= 8
@@ -138,7 +138,7 @@ def test_approximate_corpora_keep_only_codes(precision, share):
 def test_chunks_do_not_change_the_result(backend, monkeypatch, form, k):
     if backend.simulated and (form, k) != ("packed", 4):
         pytest.skip("one case is enough where it is slow")
-    monkeypatch.setattr(streaming, "CHUNK_SCORES", 20 if backend.simulated else 140)
+    monkeypatch.setattr(sides, "CHUNK_SCORES", 20 if backend.simulated else 140)
     q, d, mask = make("ties", backend, dtype=backend.dtype)
     scores, documents = backend.maxsim(q, d, None, mask), (d, mask)
     if form != "padded":

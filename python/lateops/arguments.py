@@ -114,7 +114,9 @@ def _lengths(name: str, tensors: list[Tensor]) -> list[int]:
     return lengths
 
 
-def offsets_of(lengths: list[int]) -> Tensor:
+def offsets_of(lengths: list[int] | Tensor) -> Tensor:
+    if isinstance(lengths, Tensor):
+        return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     return as_int64([0, *lengths]).cumsum(0)
 
 

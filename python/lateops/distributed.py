@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lateops import ops
+from lateops.arguments import offsets_of
 from lateops.layouts import describe
 from lateops.packed import Packed
 from lateops.padding import compacted
@@ -106,7 +107,7 @@ def maxsim(
         for t, flags in zip(tables, trained, strict=True)
     ]
     rows, *all_signs = (_GatherWithGradients.apply(table, tokens, group) for table in tables)
-    offsets = torch.nn.functional.pad(_gather(offsets.diff(), sizes, group).cumsum(0), (1, 0))
+    offsets = offsets_of(_gather(offsets.diff(), sizes, group))
     documents, first = Packed(rows, offsets, max(lengths)), sum(sizes[: dist.get_rank(group)])
     if q_sign is None:
         return ops.maxsim(q, documents, q_mask, **options), first

@@ -61,7 +61,7 @@ def pack(items: Sequence[Any] | Tensor, mask: Any = None) -> Packed:
     if mask is None:
         return Packed(padded.flatten(0, 1), torch.arange(count + 1) * length, length)
     real = as_mask("mask", mask, padded.shape[:2], padded.device)
-    return Packed(padded[real], torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0)))
+    return Packed(padded[real], offsets_of(real.sum(1)))
 
 
 torch.export.register_dataclass(Packed, serialized_type_name="lateops.Packed")

@@ -6,6 +6,7 @@ All of it is index arithmetic on the side's device, safe for any offsets.
 import torch
 from torch import Tensor
 
+from lateops.arguments import offsets_of
 from lateops.problem import Side
 
 
@@ -51,7 +52,7 @@ def real_tokens(side: Side) -> Tensor:
 def compacted(side: Side) -> Side:
     """A copy of the real tokens alone, packed. It waits for the GPU, and keeps gradients."""
     real = real_tokens(side)
-    offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    offsets = offsets_of(real.sum(1))
     kept = real if side.offsets is None else token_numbers(side)[0][real]
     weight = None if side.weight is None else side.weight[kept]
     return Side(side.values[kept], offsets, None, weight, side.length)

@@ -1,6 +1,5 @@
 """Top-k over tensors, a chunk of documents at a time."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,30 +7,9 @@ import torch
 from lateops import ops
 from lateops.dispatch import run
 from lateops.layouts import describe
-from lateops.problem import MAX, Side, check_offsets
+from lateops.problem import MAX, check_offsets
 from lateops.search.selection import TopK, best_of, merged, read_k
-
-CHUNK_SCORES = 1 << 20
-
-
-def chunks(documents: int, queries: int, most: int | None = None) -> Iterator[tuple[int, int]]:
-    """Ranges that cover the documents. There is always one, so that results get their shape."""
-    step = max(min(CHUNK_SCORES // max(queries, 1), most or CHUNK_SCORES), 1)
-    for begin in range(0, max(documents, 1), step):
-        yield begin, min(begin + step, documents)
-
-
-def sliced(side: Side, begin: int, end: int) -> Side:
-    """Items [begin, end) as a side of their own, without copying rows. Offsets must be valid."""
-    if end - begin == side.size:
-        return side
-    values, offsets, mask, weight, length, items, scale = side
-    rows = slice(begin, end)
-    if offsets is not None:
-        rows = slice(int(offsets[begin]), int(offsets[end]))
-        offsets = offsets[begin : end + 1] - rows.start
-    mask, weight, scale = (None if t is None else t[rows] for t in (mask, weight, scale))
-    return Side(values[rows], offsets, mask, weight, length, items and items[begin:end], scale)
+from lateops.search.sides import chunks, sliced
 
 
 def require_both_signs(q_sign: Any, d_sign: Any) -> None:

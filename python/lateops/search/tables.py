@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lateops.arguments import offsets_of
 from lateops.layouts import attach, read_side
 from lateops.packed import Packed
 from lateops.padding import compacted
 from lateops.problem import Side, check_offsets
 from lateops.search import codes
-from lateops.search.streaming import chunks, sliced
+from lateops.search.sides import chunks, sliced
 
 PRECISIONS = ("exact", "int8", "binary")
 BUILD_TOKENS = 1 << 16  # at a time, which bounds the temporaries
@@ -89,7 +90,7 @@ def joined(pieces: list[Tables]) -> Tables:
         parts = [getattr(piece, name) for piece in pieces]
         return None if parts[0] is None else torch.cat(parts, axis)
 
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    offsets = offsets_of(lengths)
     return Tables(
         offsets, join("codes"), join("scales"), join("signs"), join("values"), join("reach", 1)
     )
