@@ -41,7 +41,7 @@ def _read_texts(path: Path) -> Texts:
             continue
         try:
             record = json.loads(line)
-            name, text = str(record["_id"]), f"{record.get('title') or ''} {record['text']}"
+            name, text = str(record["_id"]), f"{record.get('title') or ''} {record['text'] or ''}"
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f'{path}, line {number}: expected a JSON object with "_id" and "text"'
@@ -59,7 +59,10 @@ def _read_judgements(path: Path) -> Judgements:
     for row in rows:
         try:
             query, document = row["query-id"].strip(), row["corpus-id"].strip()
-            judgements.setdefault(query, {})[document] = int(row["score"])
+            score = float(row["score"])  # tables often write 1 as 1.0
+            if not score.is_integer():
+                raise ValueError
+            judgements.setdefault(query, {})[document] = int(score)
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"{path}: expected tab-separated columns query-id, corpus-id and a whole-number "

@@ -42,6 +42,13 @@ def test_files_saved_on_windows_read_the_same(folder):
     assert read_collection(folder) == expected and len(expected.documents) == 24
 
 
+def test_null_texts_and_scores_with_a_point(folder):
+    (folder / "corpus.jsonl").write_text('{"_id": 0, "title": "a title", "text": null}')
+    (folder / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n0\t0\t2.0")
+    found = read_collection(folder)
+    assert found.documents == {"0": "a title"} and found.judgements == {"0": {"0": 2}}
+
+
 def test_search(run, folder):
     output = run(
         "examples/search.py", folder, "--model", save_tiny_bert(folder / "bert"), "--cache", folder

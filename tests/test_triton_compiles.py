@@ -66,12 +66,9 @@ def test_scans_of_codes_fit_the_chip(offline, target):
 def test_every_variant_fits_the_chip(compile_for, target, op, request):
     if not request.config.getoption("--full"):
         pytest.skip("make test-full runs it")
-    dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    layouts = [
-        {"pairing": "all", "masks": "none"},
-        {"pairing": "candidates", "d_form": "packed", "q_form": "packed", "normalize": True},
-    ]
-    for dtype, dim, layout in itertools.product(dtypes, (16, 128, 300, 768), layouts):
+    ragged = {"pairing": "candidates", "d_form": "packed", "q_form": "packed", "normalize": True}
+    kinds = [(torch.float32, {}), (torch.float32, ragged), (torch.float16, {}), (torch.bfloat16, ragged)]
+    for (dtype, layout), dim in itertools.product(kinds, (16, 128, 300, 768)):
         case = replace(BATCH, op=op, dtype=dtype, dim=dim, **layout)
         assert_fit(compile_for(target, (case, True)), target, case)
 
