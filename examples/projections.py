@@ -102,7 +102,7 @@ def on_text(folder: Path, trials: int, p: int) -> None:
     q = torch.from_numpy(encoder.encode(list(queries.values())))[owners]
     d = torch.from_numpy(encoder.encode([documents[name] for _, name in pairs]))
 
-    print("| angle | pairs | dual is better | CARS is right | regret: CARS | shared | dual |")
+    print("| angle | pairs | always shared | always dual | CARS | CARS, halved by query |")
     rows = []
     for angle, n in itertools.product((0.0, 0.4, 0.8, 1.2), (64, 256, 1024)):
         outcomes = []
@@ -111,28 +111,28 @@ def on_text(folder: Path, trials: int, p: int) -> None:
             pool = (~held_out).nonzero().flatten()
             train = pool[torch.randperm(len(pool))[:n]]
             # Principal axes of the training side, mixed so that no plane is special.
-            basis = (
-                torch.pca_lowrank(torch.cat([d[pool], q[pool]]), q=p)[2]
-                @ torch.linalg.qr(torch.randn(p, p))[0]
-            )
+            axes = torch.pca_lowrank(torch.cat([d[pool], q[pool]]), q=p)[2]
+            basis = axes @ torch.linalg.qr(torch.randn(p, p))[0]
             a, b = q @ basis @ rotation_matrix(p, angle).T, d @ basis
-            found = geometry.cars(a[train], b[train], p // 4, groups=owners[train])
-            risks = [
-                held_out_risk(fit, (a[train], b[train]), a[held_out], b[held_out])
-                for fit in (found.projection, found.shared, found.dual)
-            ]
-            outcomes.append(
-                [risks[2] < risks[1], risks[0] == min(risks), *(r - min(risks) for r in risks)]
+            seen, unseen = (a[train], b[train]), (a[held_out], b[held_out])
+            by_pair, by_query = (
+                geometry.cars(*seen, p // 4, groups=g) for g in (None, owners[train])
             )
-        rows.append(torch.tensor(outcomes).mean(0))
+            shared, dual = (
+                held_out_risk(fit, seen, *unseen) for fit in (by_pair.shared, by_pair.dual)
+            )
+            choices = ("shared", "dual", by_pair.choice, by_query.choice)
+            outcomes.append(
+                [(dual if c == "dual" else shared) - min(shared, dual) for c in choices]
+            )
+        rows.append(torch.tensor(outcomes))
         print(f"| {angle} | {n} | {_cells(rows[-1])} |")
-    print(f"| all | | {_cells(torch.stack(rows).mean(0))} |")
+    print(f"| all | | {_cells(torch.cat(rows))} |")
 
 
-def _cells(means: Tensor) -> str:
-    return " | ".join(
-        [*(f"{x:.0%}" for x in means[:2].tolist()), *(f"{x:.3f}" for x in means[2:].tolist())]
-    )
+def _cells(regrets: Tensor) -> str:
+    """How often each rule was right, and its mean regret."""
+    return " | ".join(f"{(rule == 0).float().mean():.0%}, {rule.mean():.2f}" for rule in regrets.T)
 
 
 def main() -> None:

@@ -67,7 +67,12 @@ def test_every_variant_fits_the_chip(compile_for, target, op, request):
     if not request.config.getoption("--full"):
         pytest.skip("make test-full runs it")
     ragged = {"pairing": "candidates", "d_form": "packed", "q_form": "packed", "normalize": True}
-    kinds = [(torch.float32, {}), (torch.float32, ragged), (torch.float16, {}), (torch.bfloat16, ragged)]
+    kinds = [
+        (torch.float32, {}),
+        (torch.float32, ragged),
+        (torch.float16, {}),
+        (torch.bfloat16, ragged),
+    ]
     for (dtype, layout), dim in itertools.product(kinds, (16, 128, 300, 768)):
         case = replace(BATCH, op=op, dtype=dtype, dim=dim, **layout)
         assert_fit(compile_for(target, (case, True)), target, case)

@@ -67,9 +67,11 @@ def forward_tile(chip: Chip, work: Work) -> Tile:
 def backward_tile(chip: Chip, work: Work) -> Tile:
     if work.is_light:  # each warp repeats the addressing, so four do half the work of eight
         return Tile(32, 64, _depth(work), 4, 1)
+    columns = 32 if work.dense else 64
+    if chip.capability:  # left to itself, ptxas sometimes spills to get down to 128 registers
+        return Tile(32, columns, _depth(work), 8, 2, 255)
     # AMD's warps have 64 threads, and Triton 3.6 fails to compile a pipelined float16 loop for it.
-    warps, stages = (8, 2) if chip.capability else (4, 1)
-    return Tile(32, 32 if work.dense else 64, _depth(work), warps, stages)
+    return Tile(32, columns, _depth(work), 4, 1)
 
 
 def gradient_depth(dim: int) -> int:
