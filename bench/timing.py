@@ -13,6 +13,7 @@ import torch
 
 Call = Callable[[], Any]
 SAMPLE_SECONDS = 0.005  # calls are repeated back to back for at least this long
+SLOW_SECONDS = 2  # a slower call is only timed twice
 
 
 def seconds(call: Call, device: str, repeats: int = 1) -> float:
@@ -33,12 +34,15 @@ def in_turn(calls: list[Call]) -> Call:
 
 
 def race(calls: dict[str, Call], device: str, budget: float) -> dict[str, dict[str, float]]:
-    """Times the calls in turn. Each gets 3 to 25 samples, in about `budget` seconds."""
+    """Times the calls in turn. Each gets 2 to 25 samples, in about `budget` seconds."""
     once = {name: seconds(call, device) for name, call in calls.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[str, list[float]] = {name: [t] * (t > SLOW_SECONDS) for name, t in once.items()}
     for lap in range(25):
         for name, call in calls.items():
-            if lap < 3 or lap * (once[name] + SAMPLE_SECONDS) < budget:
+            if (
+                lap < (1 if once[name] > SLOW_SECONDS else 3)
+                or lap * (once[name] + SAMPLE_SECONDS) < budget
+            ):
                 if once[name] < 0.05:
                     call()  # the contender before may have left its own threads spinning
                 repeats = int(SAMPLE_SECONDS / once[name]) + 1

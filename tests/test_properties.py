@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from support.cases import FORMS, MASKS, OPS, PAIRINGS, Case, Inputs
 from support.oracle import check
@@ -45,6 +45,7 @@ def for_all(backend, request):
         limits = settings(
             max_examples=max(count // share, 3),
             deadline=None,
+            phases=[Phase.generate] if backend.simulated else list(Phase),  # shrinking takes long
             database=None,
             suppress_health_check=list(HealthCheck),
         )

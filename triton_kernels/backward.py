@@ -136,11 +136,11 @@ def dense_query_kernel(
     if sums_out is not None:
         part = first_slot // size(pairing.slots_per_program)
         _store_sums(sums_out, part * size(q.tokens) + tokens, real, columns, sums, PLAN)
-    if parameters_out is not None:
+    if parameters_out is not None and tl.program_id(1) == 0:
         kernels = tl.arange(0, PLAN.padded_width)
         mine = parameters_out + tl.program_id(0).to(tl.int64) * 2 * PLAN.padded_width + kernels
-        tl.store(mine, tl.sum(parameters[0], 0), tl.program_id(1) == 0)
-        tl.store(mine + PLAN.padded_width, tl.sum(parameters[1], 0), tl.program_id(1) == 0)
+        tl.store(mine, tl.sum(parameters[0], 0))
+        tl.store(mine + PLAN.padded_width, tl.sum(parameters[1], 0))
 
 
 @triton.jit

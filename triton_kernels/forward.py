@@ -101,7 +101,7 @@ def forward_kernel(
         state = fold_rows(state, q, held, d, (start, token, rest, end), fold, settings, PLAN, False)
 
         has_values = (first < end) | fold.scores_empty_documents
-        counted = real & has_values
+        counted = (real & has_values) != 0  # Triton 3.9's interpreter would make integers of it
         entries = first_entries + slot * size(q.length)
         sign = tl.full([PLAN.rows], 1, tl.float32)
         if fold.winner is not None:
