@@ -112,7 +112,7 @@ def compare(
         except Exception as error:
             if name == "lateops":
                 raise
-            rows[name] = {"failed": f"{type(error).__name__}: {str(error).strip()[:90]}"}
+            rows[name] = {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"}
     for name, timing in race(calls, device, budget).items():
         rows[name] |= timing
 

@@ -19,7 +19,7 @@ def fold(
     if hidden is not None:
         s = (
             s.masked_fill(hidden, -torch.inf)
-            if s.requires_grad
+            if s.requires_grad or torch.compiler.is_compiling()
             else s.masked_fill_(hidden, -torch.inf)
         )
     if op == "smooth_maxsim":

@@ -7,6 +7,8 @@ import torch
 from support.cases import FORMS, MASKS, OPS, PAIRINGS, Case
 from support.oracle import check
 
+import lateops
+
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FOLD_OPS = ("signed_maxsim", "smooth_maxsim", "kernel_pool")
 
@@ -71,6 +73,26 @@ def test_dims(backend, op, dim):
 def test_kernel_sets(backend, kernels):
     shape = {"pairing": "pairwise", "queries": 1, "dim": 5}
     run(backend, op="kernel_pool", kernels=kernels, shift=float(kernels == 21), **shape)
+
+
+@pytest.mark.parametrize("op", ["kernel_counts", "kernel_pool"])
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_the_default_kernels_across_all_cosines(backend, op, dim):
+    count = 1 if backend.simulated else 40
+    run(backend, op=op, kernels=0, dim=dim, queries=count, slots=count, d_length=2, masks="none")
+
+
+@pytest.mark.parametrize("count, step, sigma", [(21, 0.1, 0.1), (7, -0.25, 0.2), (11, 0.2, 0.05)])
+def test_other_evenly_spaced_kernels(backend, count, step, sigma):
+    angles = torch.linspace(0, torch.pi, 12 if backend.simulated else 500)
+    q, d = (
+        backend.tokens(torch.stack([angles.cos(), angles.sin()], 1)),
+        backend.tokens([[1.0, 0.0]]),
+    )
+    kernels = {"mu": [step * (k - count // 2) for k in range(count)], "sigma": [sigma] * count}
+    exact = lateops.kernel_counts(q.double(), d.double(), **kernels)
+    found = backend.kernel_counts(q, d, **kernels).double()
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-30)
 
 
 @pytest.mark.parametrize("temperature", [0.001, 30.0])

@@ -197,7 +197,8 @@ void run_dense_backward(const Problem& p, const Gradients& g, Threads threads) {
       std::memset(parameters, 0, parameter_count * sizeof(Vec));
       for (int64_t n = begin; n < end; n += step)
         workers.get(thread, p, g, capacity)
-            .run(first + n, first + n + step, owns, own + n * query_size, parameters);
+            .run(first + n, first + n + step, owns, own + n * query_size,
+                 g.kernels ? parameters : nullptr);
       for (int n = 0; n < parameter_count; ++n)
         parameter_sums[task * parameter_count + n] += sum_lanes(parameters[n]);
     });

@@ -3,11 +3,12 @@
 //   start, update, merge   build that state, merge taking the state of later rows
 //   value(state, k, w)     the kth result of each query token, whose weight is w
 //   term(value)            what a result adds to the score, before its weight
-//   slopes                 for the dense backward: replaces similarities by their gradients
+//   slopes                 for the dense backward: replaces similarities by their gradients,
+//                          and adds those of its own parameters unless that pointer is null
 #pragma once
 
 #include "document_rows.h"
-#include "vector_math.h"
+#include "ladder.h"
 
 namespace lateops::LATEOPS_ISA {
 
@@ -131,18 +132,21 @@ struct Counts : FoldDefaults {
   const float *mu, *sigma;
   const int kernels;
   const float shift, floor;
+  const Ladder ladder;
 
   explicit Counts(const Problem& p)
-      : mu(p.mu), sigma(p.sigma), kernels(p.width), shift(p.shift), floor(p.floor) {}
+      : mu(p.mu), sigma(p.sigma), kernels(p.width), shift(p.shift), floor(p.floor), ladder(p) {}
   int fields() const { return kernels; }
   void start(Vec* state) const {
     for (int k = 0; k < kernels; ++k) state[k] = Vec{};
   }
-  int prefetch_steps() const { return kernels; }
+  int prefetch_steps() const { return kernels - ladder.size() + (ladder.size() ? 4 : 0); }
   // A kernel is exp2(steepness * (s - mu)^2).
   float steepness(int k) const { return max(-0.5f * kLog2e / sigma[k] / sigma[k], -__FLT_MAX__); }
   LATEOPS_INLINE void update(Vec* state, Column column) const {
+    if (ladder.size()) update_ladder(state, column);
     for (int k = 0; k < kernels; ++k) {
+      if (ladder.covers(k)) continue;
       const float centre = mu[k], steep = steepness(k);
       Vec sum{};
       Prefetch prefetch = column.prefetch;
@@ -155,6 +159,22 @@ struct Counts : FoldDefaults {
       column.prefetch = prefetch;
     }
   }
+  void update_ladder(Vec* state, Column column) const {
+    const FlushSubnormals flush;
+    Vec sums[Ladder::kRungs] = {};
+    Prefetch prefetch = column.prefetch;
+    for (int r = 0; r < column.rows; ++r)
+      ladder.climb(column[r] - ladder.centre(),
+                   [&](int rung, Vec height) __attribute__((always_inline)) {
+                     if (rung % 3 == 0) prefetch.advance();
+                     sums[rung] += height;
+                   });
+    column.prefetch = prefetch;
+    LATEOPS_UNROLL
+    for (int rung = 0; rung < Ladder::kRungs; ++rung)
+      if (ladder.covers(ladder.kernel(rung)))
+        state[ladder.kernel(rung)] += sums[rung] * ladder.factor(rung);
+  }
   void merge(Vec* state, const Vec* later) const {
     for (int k = 0; k < kernels; ++k) state[k] += later[k];
   }
@@ -163,8 +183,11 @@ struct Counts : FoldDefaults {
   LATEOPS_INLINE void slopes(Column column, const Vec* upstream, const Vec*,
                              Vec* parameters) const {
     Vec sums[kBlockRows];
-    for (int r = 0; r < column.rows; ++r) sums[r] = Vec{};
+    const bool climbs = ladder.size() && !parameters;
+    if (climbs) ladder_slopes(column, upstream, sums);
+    for (int r = 0; !climbs && r < column.rows; ++r) sums[r] = Vec{};
     for (int k = 0; k < kernels; ++k) {
+      if (climbs && ladder.covers(k)) continue;
       const float centre = mu[k], steep = steepness(k), inverse = 1 / sigma[k];
       const float factor = inverse * inverse;
       Vec by_mu{}, by_sigma{};
@@ -173,10 +196,27 @@ struct Counts : FoldDefaults {
         const Vec pull = exp2(distance * distance * steep) * upstream[k] * distance;
         sums[r] -= pull * factor, by_mu += pull, by_sigma += pull * distance;
       }
+      if (!parameters) continue;
       parameters[k] += by_mu * factor;
       parameters[kernels + k] += by_sigma * factor * inverse;
     }
     for (int r = 0; r < column.rows; ++r) column[r] = sums[r];
+  }
+  void ladder_slopes(Column column, const Vec* upstream, Vec* out) const {
+    Vec gradients[Ladder::kRungs];
+    LATEOPS_UNROLL
+    for (int rung = 0; rung < Ladder::kRungs; ++rung)
+      gradients[rung] = ladder.covers(ladder.kernel(rung)) ? upstream[ladder.kernel(rung)] : Vec{};
+    const float inverse = 1 / sigma[ladder.kernel(Ladder::kReach)];
+    for (int r = 0; r < column.rows; ++r) {
+      const Vec x = column[r] - ladder.centre();
+      Vec pulls[2] = {};
+      ladder.climb(x, [&](int rung, Vec height) __attribute__((always_inline)) {
+        pulls[rung % 2] +=
+            height * ladder.factor(rung) * gradients[rung] * (ladder.offset(rung) - x);
+      });
+      out[r] = (pulls[0] + pulls[1]) * (inverse * inverse);
+    }
   }
 };
 

@@ -134,18 +134,17 @@ def _reconcile(q: Side, d: Side, follows_autocast: bool) -> tuple[Side, Side]:
         q = _no_items_like(d)
     if d.items is not None and not d.items:
         d = _no_items_like(q)
-    device, dtype, other = q.values.device, q.values.dtype, d.values.dtype
+    device, own, other = q.values.device, q.values.dtype, d.values.dtype
     if d.values.device != device:
         raise ValueError(f"d is on {d.values.device}, expected {device} like q")
     if d.values.shape[-1] != q.values.shape[-1]:
         raise ValueError(f"d has D = {d.values.shape[-1]}, expected {q.values.shape[-1]} like q")
-    if other is not dtype:
-        dtype = torch.promote_types(dtype, other)
+    dtype = own if own is other else torch.promote_types(own, other)
     if follows_autocast and dtype is not torch.float64:
         kind = "cpu" if q.values.is_cpu else "cuda" if q.values.is_cuda else device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
-    return _cast(q, dtype), _cast(d, dtype)
+    return (q, d) if dtype is own is other else (_cast(q, dtype), _cast(d, dtype))
 
 
 def _no_items_like(other: Side) -> Side:
@@ -224,12 +223,12 @@ def read_candidates(value: Any, q: Side, one_query: bool) -> Tensor:
 
 def _pair(q: Side, d: Side, pairwise: bool, candidates: Tensor | None) -> tuple[bool, int]:
     grouped = d.values.ndim == 4
+    if not (pairwise or grouped or candidates is not None):
+        return False, d.size
     if bool(pairwise) + grouped + (candidates is not None) > 1:
         raise ValueError("pairwise=True, candidates and a 4-D d exclude one another; give one")
     if candidates is not None:
         return True, candidates.shape[1]
-    if not pairwise and not grouped:
-        return False, d.size
     count = d.values.shape[0] if grouped else d.size
     if count != q.size:
         layout = (

@@ -111,15 +111,15 @@ class Gradients(NamedTuple):
 def allocate_results(problem: Problem, for_backward: bool) -> Results:
     """Uninitialised results, with what the backward pass needs if asked."""
     q, options = problem.q, problem.options
-    device, pairs = q.values.device, (q.size, problem.slots)
+    new, pairs = q.values.new_empty, (q.size, problem.slots)
     kernels = () if problem.mu is None else problem.mu.shape
     scores = token_values = winners = None
     if not options.per_token:
-        scores = torch.empty(*pairs, *kernels, dtype=torch.float32, device=device)
+        scores = new(*pairs, *kernels, dtype=torch.float32)
     if options.per_token or (for_backward and options.fold != MAX):
-        token_values = torch.empty(*pairs, q.length, *kernels, dtype=torch.float32, device=device)
+        token_values = new(*pairs, q.length, *kernels, dtype=torch.float32)
     if options.fold == MAX and (options.per_token or for_backward):
-        winners = torch.empty(*pairs, q.length, dtype=torch.int16, device=device)
+        winners = new(*pairs, q.length, dtype=torch.int16)
     return Results(scores, token_values, winners)
 
 

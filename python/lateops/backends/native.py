@@ -1,4 +1,7 @@
-"""Packs a problem into the structs of csrc/problem.h, for the two compiled modules."""
+"""Packs a problem into the structs of csrc/problem.h, for the two compiled modules.
+
+A small call spends most of its time here, so the fields are spelled out, with no helper for each.
+"""
 
 import struct
 from typing import Any
@@ -14,10 +17,6 @@ FOLD_NUMBERS = {fold: n for n, fold in enumerate((*FOLDS, CEILING))}
 _SIDE = "6P7q"
 _PROBLEM = struct.Struct(_SIDE + _SIDE + "3P7q4d3P")
 _GRADIENTS = struct.Struct("8P")
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, ...]:
@@ -46,13 +45,14 @@ def _side_fields(side: Side, size: int, addresses: Tensor | None) -> tuple[int, 
 def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = None) -> bytes:
     """`addresses` holds where each document lies, when they are a list of contiguous tensors."""
     q, d, listed, slots, candidates, mu, sigma, options = problem
+    scores, token_values, winners = results
     values, size = q.values, q.values.itemsize  # both kinds of code take one byte
     return _PROBLEM.pack(
         *_side_fields(q, size, None),
         *_side_fields(d, size, addresses),
-        address(candidates),
-        address(mu),
-        address(sigma),
+        0 if candidates is None else candidates.data_ptr(),
+        0 if mu is None else mu.data_ptr(),
+        0 if sigma is None else sigma.data_ptr(),
         values.shape[-1],
         slots,
         listed,
@@ -64,11 +64,12 @@ def pack_problem(problem: Problem, results: Results, addresses: Tensor | None = 
         options.shift,
         options.floor,
         options.temperature,
-        address(results.scores),
-        address(results.token_values),
-        address(results.winners),
+        0 if scores is None else scores.data_ptr(),
+        0 if token_values is None else token_values.data_ptr(),
+        0 if winners is None else winners.data_ptr(),
     )
 
 
 def pack_gradients(upstream: Tensor, pairs: Any, out: Gradients, kernels: Tensor | None) -> bytes:
-    return _GRADIENTS.pack(*map(address, (upstream, *pairs, *out[:4], kernels)))
+    tensors = (upstream, *pairs, *out[:4], kernels)
+    return _GRADIENTS.pack(*(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
