@@ -25,4 +25,6 @@ CUDACXX=none check "$root/.venv/bin/python" "git+file://$root"
 
 # pip must be able to find the CPU-only build of torch: see pytorch.org.
 environment cpu-only "torch==2.13.0+cpu" "$wheel"
-cpu-only/bin/python -m lateops check | tee /dev/stderr | grep "Triton is not installed" > /dev/null
+report=$(cpu-only/bin/python -m lateops check)
+echo "$report"
+[[ $report == *"Triton is not installed"* ]]
