@@ -61,6 +61,16 @@ def test_queries_that_share_a_tile(backend, q_length):
     run(backend, queries=19 if q_length == 1 else 5, slots=2, q_length=q_length, weighted=False)
 
 
+@pytest.mark.parametrize("dim", [8, 12, 1032])
+def test_one_query_of_every_length(backend, dim):
+    """On the CPU, a last vector with few tokens gives each of them several lanes."""
+    if backend.name != "cpu":
+        pytest.skip("for the CPU's query lanes")
+    for q_length in range(1, 4 if backend.simulated else 42):
+        op, dtype = FOLD_OPS[q_length % 3], DTYPES[q_length // 3 % 3]
+        run(backend, op=op, dtype=dtype, queries=1, q_length=q_length, dim=dim, masks="none")
+
+
 @pytest.mark.parametrize("dim", [1, 2, 7, 48, 128, 129, 300, 776])
 @pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim"])
 def test_dims(backend, op, dim):
@@ -100,6 +110,21 @@ def test_temperatures(backend, temperature):
     run(backend, op="smooth_maxsim", temperature=temperature, slots=2)
 
 
+@pytest.mark.parametrize("queries, q_length", [(1, 3), (1, 21), (3, 17)])
+def test_a_vanishing_temperature_gives_the_gradient_of_the_max(backend, queries, q_length):
+    """Which it only does if the backward pass finds the forward pass's very similarities."""
+    if backend.name == "triton":
+        pytest.skip("its two passes have tiles of different shapes, which may round differently")
+    torch.manual_seed(0)
+    q, d = (
+        backend.tokens(torch.randn(*shape, 32)).requires_grad_()
+        for shape in ((queries, q_length), (2, 9))
+    )
+    soft = backend.smooth_maxsim(q, d, normalize=True, temperature=1e-12)
+    hard = backend.maxsim(q, d, normalize=True)
+    torch.testing.assert_close(*(torch.autograd.grad(s.sum(), (q, d)) for s in (soft, hard)))
+
+
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
     "shape",
@@ -117,6 +142,15 @@ def test_large(backend, op, shape, two_threads):
         pytest.skip("too large to simulate")
     case = Case(op=op, dtype=backend.dtype, kernels=2, **shape)
     check(backend, replace(case, dim=min(case.dim, backend.max_dim)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_large_queries_meet_each_document_in_several_turns(backend, pairing, dtype):
+    if backend.simulated or dtype not in backend.dtypes:
+        pytest.skip("too large to simulate, or declined")
+    shape = {"queries": 4, "slots": 33, "q_length": 150, "d_length": 5, "dim": 300}
+    run(backend, op="smooth_maxsim", pairing=pairing, dtype=dtype, normalize=True, **shape)
 
 
 def test_float64_is_served_by_the_reference():

@@ -100,6 +100,19 @@ def test_ceilings_are_never_below_the_scores(searcher, kind, signed):
     ).all()
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+def test_duplicates_tie_whether_they_are_rescored_or_scored_in_full(searcher, queries, monkeypatch):
+    if searcher.name != "cpu" or searcher.simulated:
+        pytest.skip("for the CPU's query lanes")
+    q, d, mask = make("ordinary", searcher)
+    monkeypatch.setattr(sides, "CHUNK_SCORES", queries * 396)  # the last chunk is too small to scan
+    ids = torch.tensor([0, 3, 100, 200, 300, 396, 397, 398, 399])
+    d[ids], mask[ids] = d[3].clone(), mask[3].clone()
+    found = lateops.Corpus(d, mask).topk(q[:1].repeat(queries, 1, 1), 12)
+    copies = torch.isin(found.ids, ids)
+    assert copies.sum() == 9 * queries and len(found.values[copies].unique()) == 1
+
+
 def test_the_bound_prunes(searcher, monkeypatch):
     if searcher.name == "reference":
         pytest.skip("it does not prune")

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <new>
 
-#include "simd.h"
+#include "prefetch.h"
 
 namespace lateops::LATEOPS_ISA {
 
@@ -12,15 +12,15 @@ namespace lateops::LATEOPS_ISA {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(size_t count) : memory_(::operator new(count * sizeof(T) + kLine)) {}
+  explicit Buffer(size_t count) : memory_(::operator new(count * sizeof(T) + kCacheLine)) {}
   Buffer(const Buffer&) = delete;
   ~Buffer() { ::operator delete(memory_); }
   operator T*() const { return data_; }
 
  private:
-  static constexpr uintptr_t kLine = 64;
   void* memory_;
-  T* data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + kLine - 1) & -kLine);
+  T* data_ =
+      reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + kCacheLine - 1) & -kCacheLine);
 };
 
 // One T per thread, made by that thread when it first asks.

@@ -1,217 +1,138 @@
-// The backward pass of the smooth folds. Similarities are computed again, turned into slopes, and
-// multiplied by each side's rows to give the other's gradient, all in one pass.
+// Shares out the backward pass of the smooth folds.
 //
 // Documents are dealt into slices. A slice owns its documents' gradients and keeps its own sums for
-// the queries, which are added up in order afterwards. Gradients are float32, zeroed by the caller.
+// the queries, which are added up in order afterwards.
 #pragma once
 
-#include "folds.h"
-#include "threads.h"
+#include "dense_worker.h"
 
 namespace lateops::LATEOPS_ISA {
 
 constexpr int kBackwardLaneBytes = 128 << 10;
-constexpr int64_t kMostSlices = 32;
+constexpr int64_t kMostSlices = 32, kMostRuns = 256;
 constexpr int64_t kQuerySumBytes = 4 << 20, kMostQuerySumBytes = 64 << 20;
 
-// Adds the gradient of a row as it was multiplied, which is `unit` when normalising, to `to`.
-inline void add_row_gradient(const Problem& p, const Vec* unit, float inverse_norm,
-                             const Vec* gradient, float* to) {
-  Vec products{};
-  for (int v = 0; p.normalize && v < whole_vectors(p.dim); ++v) products += unit[v] * gradient[v];
-  const float radial = radial_part(sum_lanes(products), inverse_norm);
-  const int dim = p.dim;
-  auto add = [&](auto term) {
-    write_row<Float32>(reinterpret_cast<char*>(to), dim, [&](int v) {
-      const int left = dim - v * kLanes;
-      return term(v) +
-             (left < kLanes ? load_part(to + v * kLanes, 4 * left) : load(to + v * kLanes));
-    });
-  };
-  if (p.normalize) add([&](int v) { return (gradient[v] - unit[v] * radial) * inverse_norm; });
-  else add([&](int v) { return gradient[v]; });
-}
+// How the work is cut up. It follows from the shapes alone, and so does the order of every sum.
+struct DensePlan {
+  bool exclusive;  // no document has two queries, so that runs of queries can go side by side
+  int64_t query_size, slices, runs;
+  int64_t wave;  // the queries whose slices' sums are held at once
+  int capacity;
+  bool single_visits;
 
-inline void stage_scaled(const Problem& p, const char* row, float scale, Vec* to) {
-  with_element(p.dtype,
-               [&]<class Element>(Element) { copy_as_floats<Element>(row, p.dim, scale, to); });
-}
+  explicit DensePlan(const Problem& p)
+      : exclusive(p.listed && !p.candidates), query_size(p.q.length * whole_vectors(p.dim)) {
+    const int64_t bytes = query_size * sizeof(Vec);
+    const int64_t useful = min(p.slots, exclusive ? ceil_div(kMostSlices, p.q.count) : kMostSlices);
+    slices = min(useful, max<int64_t>(kMostQuerySumBytes / bytes, 1));
+    runs = exclusive ? min(kMostRuns, p.q.count) : 1;
+    const int64_t fitting = max<int64_t>(kQuerySumBytes / (slices * bytes), 1);
+    wave = exclusive || slices == 1 ? p.q.count : min(fitting, p.q.count);
+    capacity = QueryLanes::capacity_for(p, kBackwardLaneBytes, p.listed ? 1 : wave);
+    single_visits = exclusive ? p.q.length <= capacity
+                              : !p.listed && wave == p.q.count && wave * p.q.length <= capacity;
+  }
+};
 
-template <class Fold>
-class DenseWorker {
+template <class Fold, class Element>
+class DenseBackward {
  public:
-  DenseWorker(const Problem& p, const Gradients& g, int capacity)
-      : p_(p), g_(g), fold_(p), lanes_(p, capacity), rows_(p), vectors_(whole_vectors(p.dim)),
-        stride_(capacity / kLanes | 1), upstream_(stride_ * p.width), values_(stride_),
-        slopes_(kBlockRows * stride_), slopes_at_(max(capacity, kBlockRows)),
-        query_rows_(capacity * vectors_), query_sums_(capacity * vectors_),
-        document_rows_(kBlockRows * vectors_), document_sums_(kBlockRows * vectors_) {}
+  DenseBackward(const Problem& p, const Gradients& g, Threads threads)
+      : p_(p), g_(g), threads_(threads), plan_(p), tasks_(plan_.runs * plan_.slices),
+        parameter_count_(g.kernels ? Fold::kParameters * p.width : 0), queries_(p, g.q),
+        documents_(p, g, plan_.single_visits), workers_(threads.count),
+        slice_sums_(plan_.slices > 1 && g.q.values ? plan_.slices * plan_.wave * plan_.query_size
+                                                   : 0),
+        parameter_sums_(tasks_ * parameter_count_) {}
 
-  // Queries [first, end), which have the same documents, against the slots that `owns` accepts.
-  // `query_sums` has q.length rows for each of them.
-  template <class Owns>
-  void run(int64_t first, int64_t end, Owns owns, Vec* query_sums, Vec* parameters) {
-    int64_t first_slot = 0;
-    while (first_slot < p_.slots && !owns(first, first_slot)) ++first_slot;
-    if (first_slot == p_.slots) return;
-    const FlushSubnormals flush;
-    for (QueryCursor at{first}; at.query < end;) {
-      lanes_.take(at, end);
-      if (!lanes_.count) continue;
-      for (int lane = 0; g_.d.values && lane < lanes_.count; ++lane)
-        stage_scaled(p_, lanes_.rows[lane], p_.normalize ? lanes_.scales[lane] : 1,
-                     query_rows_ + lane * vectors_);
-      std::memset(query_sums_, 0, lanes_.count * vectors_ * sizeof(Vec));
-      for (int64_t slot = first_slot; slot < p_.slots; ++slot)
-        if (owns(first, slot))
-          add_document(slot, p_.d.item(p_.document_id(first, slot)), parameters);
-      for_each_lane([&](int64_t query, int lane) {
-        const int64_t row = (query - first) * p_.q.length + lanes_.positions[lane];
-        std::memcpy(query_sums + row * vectors_, query_sums_ + lane * vectors_,
-                    vectors_ * sizeof(Vec));
+  void run() {
+    std::memset(parameter_sums_, 0, tasks_ * parameter_count_ * sizeof(double));
+    for (int64_t first = 0; first < p_.q.count; first += plan_.wave) {
+      const int64_t count = min(plan_.wave, p_.q.count - first);
+      threads_.run(tasks_, [&](int thread, int64_t task) {
+        run_task(workers_.get(thread, p_, g_, plan_.capacity, &documents_), task, first, count);
       });
+      threads_.run(g_.q.values ? count : 0, [&](int, int64_t n) { finish_query(first + n); });
+    }
+    if (g_.d.values) documents_.finish(threads_);
+    for (int n = 0; n < parameter_count_; ++n) {
+      double total = 0;
+      for (int64_t task = 0; task < tasks_; ++task)
+        total += parameter_sums_[task * parameter_count_ + n];
+      g_.kernels[n] = float(total);
     }
   }
 
  private:
-  template <class Body>
-  LATEOPS_INLINE void for_each_lane(Body body) const {
-    for (int n = 0; n < lanes_.segment_count; ++n) {
-      const Segment segment = lanes_.segments[n];
-      for (int lane = segment.begin; lane < segment.end; ++lane) body(segment.query, lane);
+  using Worker = DenseWorker<Fold, Element>;
+
+  void run_task(Worker& worker, int64_t task, int64_t first, int64_t count) {
+    const int64_t slices = plan_.slices, slice = task % slices, run = task / slices;
+    const int64_t begin = first + count * run / plan_.runs,
+                  end = first + count * (run + 1) / plan_.runs;
+    auto owns = [&](int64_t query, int64_t slot) {
+      if (!p_.candidates) return slot * slices / p_.slots == slice;
+      return max<int64_t>(p_.document_id(query, slot), 0) % slices == slice;
+    };
+    auto keep = [&](int64_t query, int position, const Vec* sums) {
+      if (slices == 1) write_query_row(p_.q.item(query), position, sums);
+      else std::memcpy(sums_of(slice, query, position), sums, whole_vectors(p_.dim) * sizeof(Vec));
+    };
+    if (slices > 1 && g_.q.values)
+      std::memset(sums_of(slice, begin, 0), 0, (end - begin) * plan_.query_size * sizeof(Vec));
+    for (int64_t query = begin, step = p_.listed ? 1 : count; query < end; query += step) {
+      Vec parameters[2 * kMostKernels];
+      std::memset(parameters, 0, parameter_count_ * sizeof(Vec));
+      worker.run(query, query + step, g_.kernels ? parameters : nullptr, owns, keep);
+      for (int n = 0; n < parameter_count_; ++n)
+        parameter_sums_[task * parameter_count_ + n] += sum_lanes(parameters[n]);
     }
   }
 
-  void gather_upstream(int64_t slot) {
-    const int width = p_.width, last = lanes_.vectors() - 1;
-    // Spare lanes get a slope of exactly zero.
-    for (int k = 0; k < width; ++k) upstream_[last * width + k] = Vec{};
-    values_[last] = Vec{};
-    for_each_lane([&](int64_t query, int lane) {
-      const int64_t token = (query * p_.slots + slot) * p_.q.length + lanes_.positions[lane];
-      for (int k = 0; k < width; ++k)
-        upstream_[lane / kLanes * width + k][lane % kLanes] = g_.upstream[token * width + k];
-      if (p_.token_values) values_[lane / kLanes][lane % kLanes] = p_.token_values[token * width];
-    });
-  }
-
-  void add_document(int64_t slot, const Item& document, Vec* parameters) {
-    gather_upstream(slot);
-    // Documents mostly lie one after another, so what is past this one's end is worth fetching.
-    Span following(p_.d, document, document.length, document.length);
-    following.real = kBlockRows;
-    for (Span span(p_.d, document); rows_.take(span, following);) {
-      const int count = rows_.count;
-      rows_.multiply(lanes_, 0, [&](int v, Column column) {
-        fold_.slopes(column, upstream_ + v * p_.width, values_ + v, parameters);
-        for (int r = 0; r < count; ++r) slopes_[r * stride_ + v] = column[r];
-      });
-      auto scale = [&](int r) { return p_.normalize ? rows_.scales[r] : 1.0f; };
-      for (int r = 0; r < count; ++r)
-        stage_scaled(p_, rows_.rows[r], scale(r), document_rows_ + r * vectors_);
-      const int row_bytes = stride_ * sizeof(Vec);
-      if (g_.q.values)
-        multiply_slopes(lanes_.count, 4, count, row_bytes, document_rows_, query_sums_, true, {});
-      if (!g_.d.values) continue;
-      float* gradient = static_cast<float*>(g_.d.values) + document.first_token * p_.dim;
-      const char* target = reinterpret_cast<char*>(gradient + rows_.positions[0] * p_.dim);
-      multiply_slopes(count, row_bytes, lanes_.count, 4, query_rows_, document_sums_, false,
-                      {target, min(ceil_div(4 * kLanes * kPanelVectors * 6, lanes_.count), 64)});
-      for (int r = 0; r < count; ++r)
-        add_row_gradient(p_, document_rows_ + r * vectors_, scale(r), document_sums_ + r * vectors_,
-                         gradient + rows_.positions[r] * p_.dim);
+  void finish_query(int64_t id) const {
+    const Item query = p_.q.item(id);
+    for (int position = 0; position < query.length; ++position) {
+      if (!p_.q.is_real(query, position)) {
+        queries_.clear(query.first_token + position);
+      } else if (plan_.slices > 1) {
+        Vec* total = sums_of(0, id, position);
+        for (int64_t slice = 1; slice < plan_.slices; ++slice) {
+          const Vec* sums = sums_of(slice, id, position);
+          for (int v = 0; v < whole_vectors(p_.dim); ++v) total[v] += sums[v];
+        }
+        write_query_row(query, position, total);
+      }
     }
   }
 
-  // sums = slopes @ rows. The two steps, in bytes, read the slopes as they lie or transposed.
-  void multiply_slopes(int outputs, int output_step, int depth, int depth_step, const Vec* rows,
-                       Vec* sums, bool accumulate, Prefetch prefetch) {
-    for (int n = 0; n < outputs; ++n)
-      slopes_at_[n] = reinterpret_cast<const char*>(&slopes_[0]) + n * output_step;
-    for_each_panel(vectors_, [&](int first, int width) {
-      multiply<FloatProduct>({slopes_at_, depth_step, rows + first, vectors_, sums + first,
-                              vectors_, depth, accumulate},
-                             outputs, width, prefetch);
-    });
+  void write_query_row(const Item& query, int position, const Vec* sums) const {
+    const char* row = p_.q.row(query, position);
+    // Any weights are already in the upstream gradient.
+    queries_.write(row, query.first_token + position, queries_.scale(row), 1, sums);
+  }
+
+  Vec* sums_of(int64_t slice, int64_t query, int position) const {
+    const int64_t held = slice * plan_.wave + query % plan_.wave;
+    return slice_sums_ + held * plan_.query_size + position * whole_vectors(p_.dim);
   }
 
   const Problem& p_;
   const Gradients& g_;
-  const Fold fold_;
-  QueryLanes lanes_;
-  DocumentRows rows_;
-  const int vectors_, stride_;  // the stride is odd, to spread a column over the cache's sets
-  Buffer<Vec> upstream_, values_, slopes_;
-  Buffer<const char*> slopes_at_;
-  Buffer<Vec> query_rows_, query_sums_, document_rows_, document_sums_;
+  const Threads threads_;
+  const DensePlan plan_;
+  const int64_t tasks_;
+  const int parameter_count_;
+  const RowGradients<Element> queries_;
+  DocumentGradient<Element> documents_;
+  PerThread<Worker> workers_;
+  Buffer<Vec> slice_sums_;
+  Buffer<double> parameter_sums_;
 };
-
-// Adds up the slices' sums for one query, which lie `slice_stride` apart, into its gradient.
-inline void finish_query(const Problem& p, const Gradients& g, int64_t id, Vec* sums, int slices,
-                         int64_t slice_stride) {
-  const int vectors = whole_vectors(p.dim);
-  const Item query = p.q.item(id);
-  const Buffer<Vec> unit(vectors);
-  for (int position = 0; position < query.length; ++position, sums += vectors) {
-    if (!p.q.is_real(query, position)) continue;
-    for (int slice = 1; slice < slices; ++slice)
-      for (int v = 0; v < vectors; ++v) sums[v] += sums[slice * slice_stride + v];
-    const char* row = p.q.row(query, position);
-    float scale = 1;
-    if (p.normalize) words_of(p).inverse_norms(&row, 1, p.dim, &scale);
-    stage_scaled(p, row, scale, unit);
-    add_row_gradient(p, unit, scale, sums,
-                     static_cast<float*>(g.q.values) + (query.first_token + position) * p.dim);
-  }
-}
 
 template <class Fold>
 void run_dense_backward(const Problem& p, const Gradients& g, Threads threads) {
-  // Where no document has two queries, queries can run side by side and need fewer slices.
-  const bool exclusive = p.listed && !p.candidates;
-  const int64_t query_size = p.q.length * whole_vectors(p.dim), bytes = query_size * sizeof(Vec);
-  const int64_t useful = min(p.slots, exclusive ? ceil_div(kMostSlices, p.q.count) : kMostSlices);
-  const int64_t slices = min(useful, max<int64_t>(kMostQuerySumBytes / bytes, 1));
-  const int64_t fewest = exclusive ? ceil_div(kMostSlices, slices) : 1;
-  const int64_t wave = min(max(kQuerySumBytes / (slices * bytes), fewest), p.q.count);
-  const int64_t most_tasks = exclusive ? slices * wave : slices;
-  const int parameter_count = Fold::kParameters * p.width;
-  const int capacity = QueryLanes::capacity_for(p, kBackwardLaneBytes, p.listed ? 1 : wave);
-
-  const Buffer<Vec> sums(slices * wave * query_size);
-  const Buffer<float> parameter_sums(most_tasks * parameter_count);
-  std::memset(parameter_sums, 0, most_tasks * parameter_count * sizeof(float));
-  PerThread<DenseWorker<Fold>> workers(threads.count);
-  for (int64_t first = 0; first < p.q.count; first += wave) {
-    const int64_t queries = min(wave, p.q.count - first);
-    threads.run(exclusive ? slices * queries : slices, [&](int thread, int64_t task) {
-      const int64_t slice = task % slices, begin = task / slices;
-      const int64_t end = exclusive ? begin + 1 : queries, step = p.listed ? 1 : queries;
-      auto owns = [&](int64_t query, int64_t slot) {
-        const int64_t owner = p.candidates ? p.document_id(query, slot) : slot * slices / p.slots;
-        return owner % slices == slice;
-      };
-      Vec* own = sums + slice * wave * query_size;
-      std::memset(own + begin * query_size, 0, (end - begin) * bytes);
-      Vec parameters[2 * kMostKernels];
-      std::memset(parameters, 0, parameter_count * sizeof(Vec));
-      for (int64_t n = begin; n < end; n += step)
-        workers.get(thread, p, g, capacity)
-            .run(first + n, first + n + step, owns, own + n * query_size,
-                 g.kernels ? parameters : nullptr);
-      for (int n = 0; n < parameter_count; ++n)
-        parameter_sums[task * parameter_count + n] += sum_lanes(parameters[n]);
-    });
-    threads.run(g.q.values ? queries : 0, [&](int, int64_t n) {
-      finish_query(p, g, first + n, sums + n * query_size, slices, wave * query_size);
-    });
-  }
-  for (int n = 0; g.kernels && n < parameter_count; ++n) {
-    double total = 0;
-    for (int64_t task = 0; task < most_tasks; ++task)
-      total += parameter_sums[task * parameter_count + n];
-    g.kernels[n] = float(total);
-  }
+  with_element(p.dtype,
+               [&]<class Element>(Element) { DenseBackward<Fold, Element>(p, g, threads).run(); });
 }
 
 }  // namespace lateops::LATEOPS_ISA

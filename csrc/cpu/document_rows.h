@@ -71,7 +71,7 @@ class DocumentRows {
       // time.
       const int at = span.at;
       for (int r = 0; r < taken; r += kLanes) store(positions + r, lane_numbers() + (at + r));
-      Addresses addresses = first_addresses_ + uintptr_t(first_row + at * stride);
+      Longs addresses = first_addresses_ + uintptr_t(first_row + at * stride);
       for (int r = 0; r < taken; r += kLanes / 2, addresses += kLanes / 2 * stride)
         store(rows + r, addresses);
       span.at += taken;
@@ -86,57 +86,77 @@ class DocumentRows {
     next_bytes_ = next.block_rows() * words_.row_bytes;
     if (next.has_holes())
       next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
+    for (int n = 0; n < kQueryLinesPerBlock && query_lines_ > 0; ++n, --query_lines_)
+      next_query_.advance();
     return taken > 0;
+  }
+
+  // The blocks that follow also fetch this query, which is needed after them.
+  void expect_query(const Item& query) {
+    next_query_ = {query.rows, kCacheLine};
+    query_lines_ = query.length * words_.row_bytes / kCacheLine;
   }
 
   // Calls use(vector, its Column) for each vector of lanes. `use` should advance the column's
   // prefetch `steps_per_row` times for each row.
   template <class Use>
   LATEOPS_INLINE void multiply(const QueryLanes& lanes, int steps_per_row, Use use) {
-    // Spread the next block's bytes evenly over this block's steps.
-    const int vectors = lanes.vectors(), panels = ceil_div(vectors, kPanelVectors);
-    if (!panels) return;
-    const int tiles = panels * ceil_div(count, tile_rows(ceil_div(vectors, panels)));
-    const int steps = tiles * words_.count + vectors * count * steps_per_row;
-    Prefetch prefetch{next_, min(ceil_div(next_bytes_, steps), 64)};
-    for_each_panel(vectors, [&](int first, int width) {
-      words_.multiply({words_.in_place ? rows : staged_rows_, 4, lanes.panel(first), width,
-                       similarities_, width, words_.count},
-                      count, width, prefetch);
+    if (!lanes.panel_count) return;
+    const int64_t step = ceil_div(next_bytes_, steps_of_block(lanes, steps_per_row));
+    Prefetch prefetch{next_};
+    for (int n = 0; n < lanes.panel_count; ++n) {
+      const Panel panel = lanes.panels[n];
+      prefetch.step = min<int64_t>(step, panel.words * kCacheLine);
+      lanes.multiply(panel, words_.in_place ? rows : staged_rows_, count, similarities_, prefetch);
+      prefetch.step = min<int64_t>(step, kCacheLine);
       // After the first product, which has brought the rows into the cache.
-      if (p_.normalize && first == 0) words_.inverse_norms(rows, count, p_.dim, scales);
-      for (int v = 0; v < width; ++v) {
-        const Column column{similarities_ + v, width, count, positions, signs_, prefetch};
-        const Vec own = load(lanes.scales + (first + v) * kLanes);
-        if (words_.are_codes()) {
-          const float* given = code_scales_;
-          const Ints excess = load<Ints>(lanes.excess + (first + v) * kLanes);
-          for (int r = 0; r < column.rows; ++r)
-            column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * given[r];
-        } else if (p_.normalize) {
-          for (int r = 0; r < column.rows; ++r) column[r] = column[r] * own * scales[r];
-        }
-        use(first + v, column);
+      if (p_.normalize && n == 0) words_.inverse_norms(rows, count, p_.dim, scales, prefetch);
+      for (int v = 0; v < panel.width; ++v) {
+        const Column column{similarities_ + v, panel.width, count, positions, signs_, prefetch};
+        scale(column, lanes, panel.first + v);
+        use(panel.first + v, column);
       }
-    });
+    }
   }
 
   int count = 0;
   int positions[whole_vectors(kBlockRows) * kLanes];
   const char* rows[whole_vectors(kBlockRows) * kLanes];
-  float scales[kBlockRows];  // inverse norms
+  float scales[whole_vectors(kBlockRows) * kLanes];  // inverse norms
 
  private:
+  static constexpr int kQueryLinesPerBlock = 48;  // more at once would fill the queue of misses
+
+  // The next block's bytes are spread evenly over these.
+  int steps_of_block(const QueryLanes& lanes, int steps_per_row) const {
+    const Panel first = lanes.panels[0], last = lanes.panels[lanes.panel_count - 1];
+    return ceil_div(count, tile_rows(first.width)) * lanes.steps(first) * (lanes.panel_count - 1) +
+           ceil_div(count, tile_rows(last.width)) * lanes.steps(last) +
+           (p_.normalize ? norm_steps(count, p_.dim) : 0) + lanes.vectors() * count * steps_per_row;
+  }
+
+  LATEOPS_INLINE void scale(Column column, const QueryLanes& lanes, int vector) const {
+    const Vec own = load(lanes.scales + vector * kLanes);
+    if (words_.are_codes()) {
+      const float* given = code_scales_;
+      const Ints excess = Ints(lanes.excess[vector]);
+      for (int r = 0; r < column.rows; ++r)
+        column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * given[r];
+    } else if (p_.normalize) {
+      for (int r = 0; r < column.rows; ++r) column[r] = column[r] * own * scales[r];
+    }
+  }
+
   const Problem& p_;
   const Words words_;
   Buffer<Vec> staged_;
-  using Addresses = uint64_t __attribute__((vector_size(sizeof(Vec))));
-  Addresses first_addresses_;  // of consecutive rows, from zero
+  Longs first_addresses_;  // of consecutive rows, from zero
   const char* staged_rows_[kBlockRows];
   const char* next_ = nullptr;
   const float* signs_ = nullptr;
   const float* code_scales_ = nullptr;  // of the block; codes are never masked
-  int next_bytes_ = 0;
+  int next_bytes_ = 0, query_lines_ = 0;
+  Prefetch next_query_;
   Vec similarities_[kBlockRows * kPanelVectors];
 };
 

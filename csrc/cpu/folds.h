@@ -140,40 +140,28 @@ struct Counts : FoldDefaults {
   void start(Vec* state) const {
     for (int k = 0; k < kernels; ++k) state[k] = Vec{};
   }
-  int prefetch_steps() const { return kernels - ladder.size() + (ladder.size() ? 4 : 0); }
-  // A kernel is exp2(steepness * (s - mu)^2).
-  float steepness(int k) const { return max(-0.5f * kLog2e / sigma[k] / sigma[k], -__FLT_MAX__); }
+  int prefetch_steps() const { return kernels - ladder.size() + ladder.prefetch_steps(); }
+  // Calls use(row, distance to the centre, height), except where kernel k is 0 in every lane. A
+  // narrow one, like the exact match, is that nearly everywhere.
+  template <class Use>
+  LATEOPS_INLINE void for_each_height(int k, Column column, Use use) const {
+    const float centre = mu[k], steepness = max(-0.5f * kLog2e / sigma[k] / sigma[k], -__FLT_MAX__);
+    Prefetch prefetch = column.prefetch;
+    for (int r = 0; r < column.rows; ++r) {
+      prefetch.advance();
+      const Vec distance = column[r] - centre, exponent = distance * distance * steepness;
+      if (!exp2_vanishes(exponent)) use(r, distance, exp2(exponent));
+    }
+    column.prefetch = prefetch;
+  }
   LATEOPS_INLINE void update(Vec* state, Column column) const {
-    if (ladder.size()) update_ladder(state, column);
+    if (ladder.size()) ladder.add_heights(column, state);
     for (int k = 0; k < kernels; ++k) {
       if (ladder.covers(k)) continue;
-      const float centre = mu[k], steep = steepness(k);
       Vec sum{};
-      Prefetch prefetch = column.prefetch;
-      for (int r = 0; r < column.rows; ++r) {
-        prefetch.advance();
-        const Vec distance = column[r] - centre;
-        sum += exp2(distance * distance * steep);
-      }
+      for_each_height(k, column, [&](int, Vec, Vec height) { sum += height; });
       state[k] += sum;
-      column.prefetch = prefetch;
     }
-  }
-  void update_ladder(Vec* state, Column column) const {
-    const FlushSubnormals flush;
-    Vec sums[Ladder::kRungs] = {};
-    Prefetch prefetch = column.prefetch;
-    for (int r = 0; r < column.rows; ++r)
-      ladder.climb(column[r] - ladder.centre(),
-                   [&](int rung, Vec height) __attribute__((always_inline)) {
-                     if (rung % 3 == 0) prefetch.advance();
-                     sums[rung] += height;
-                   });
-    column.prefetch = prefetch;
-    LATEOPS_UNROLL
-    for (int rung = 0; rung < Ladder::kRungs; ++rung)
-      if (ladder.covers(ladder.kernel(rung)))
-        state[ladder.kernel(rung)] += sums[rung] * ladder.factor(rung);
   }
   void merge(Vec* state, const Vec* later) const {
     for (int k = 0; k < kernels; ++k) state[k] += later[k];
@@ -184,39 +172,22 @@ struct Counts : FoldDefaults {
                              Vec* parameters) const {
     Vec sums[kBlockRows];
     const bool climbs = ladder.size() && !parameters;
-    if (climbs) ladder_slopes(column, upstream, sums);
+    if (climbs) ladder.slopes(column, upstream, sums);
     for (int r = 0; !climbs && r < column.rows; ++r) sums[r] = Vec{};
     for (int k = 0; k < kernels; ++k) {
       if (climbs && ladder.covers(k)) continue;
-      const float centre = mu[k], steep = steepness(k), inverse = 1 / sigma[k];
-      const float factor = inverse * inverse;
+      const float inverse = 1 / sigma[k], factor = inverse * inverse;
+      const Vec gradient = upstream[k];
       Vec by_mu{}, by_sigma{};
-      for (int r = 0; r < column.rows; ++r) {
-        const Vec distance = column[r] - centre;
-        const Vec pull = exp2(distance * distance * steep) * upstream[k] * distance;
+      for_each_height(k, column, [&](int r, Vec distance, Vec height) {
+        const Vec pull = height * gradient * distance;
         sums[r] -= pull * factor, by_mu += pull, by_sigma += pull * distance;
-      }
+      });
       if (!parameters) continue;
       parameters[k] += by_mu * factor;
       parameters[kernels + k] += by_sigma * factor * inverse;
     }
     for (int r = 0; r < column.rows; ++r) column[r] = sums[r];
-  }
-  void ladder_slopes(Column column, const Vec* upstream, Vec* out) const {
-    Vec gradients[Ladder::kRungs];
-    LATEOPS_UNROLL
-    for (int rung = 0; rung < Ladder::kRungs; ++rung)
-      gradients[rung] = ladder.covers(ladder.kernel(rung)) ? upstream[ladder.kernel(rung)] : Vec{};
-    const float inverse = 1 / sigma[ladder.kernel(Ladder::kReach)];
-    for (int r = 0; r < column.rows; ++r) {
-      const Vec x = column[r] - ladder.centre();
-      Vec pulls[2] = {};
-      ladder.climb(x, [&](int rung, Vec height) __attribute__((always_inline)) {
-        pulls[rung % 2] +=
-            height * ladder.factor(rung) * gradients[rung] * (ladder.offset(rung) - x);
-      });
-      out[r] = (pulls[0] + pulls[1]) * (inverse * inverse);
-    }
   }
 };
 

@@ -44,6 +44,7 @@ class Scorer {
       for (int64_t slot = first_slot; slot < end_slot; ++slot) {
         const Span document = next;
         next = slot + 1 < p_.slots ? document_of(first_query, slot + 1) : document_of(end_query, 0);
+        if (slot + 1 == p_.slots) rows_.get(0, p_).expect_query(p_.q.item(end_query));
         fold_document(document, next);
         write_results(slot, document.item, document.real > 0);
       }
@@ -133,14 +134,11 @@ void run_forward(const Problem& p, Threads threads) {
   const int64_t wanted = threads.count == 1 ? 1 : threads.count * kTasksPerThread;
   const int64_t slice = ceil_div(p.slots, ceil_div(wanted, groups));
   const int64_t slices = ceil_div(p.slots, slice);
-  // With more groups than tasks, a task takes consecutive ones, whose documents it can prefetch.
-  const int64_t run = max<int64_t>(groups / wanted, 1);
   PerThread<Scorer<Fold>> scorers(threads.count);
-  threads.run(ceil_div(groups, run) * slices, [&](int thread, int64_t task) {
-    const int64_t first = task / slices * run, slot = task % slices * slice;
-    for (int64_t n = first; n < min(first + run, groups); ++n)
-      scorers.get(thread, p, capacity, parts, helpers)
-          .score(n * group, min((n + 1) * group, p.q.count), slot, min(slot + slice, p.slots));
+  threads.run(groups * slices, [&](int thread, int64_t task) {
+    const int64_t first = task / slices * group, slot = task % slices * slice;
+    scorers.get(thread, p, capacity, parts, helpers)
+        .score(first, min(first + group, p.q.count), slot, min(slot + slice, p.slots));
   });
 }
 

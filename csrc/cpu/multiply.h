@@ -2,6 +2,7 @@
 // Rows are read in place through a table of pointers, so documents need no packing.
 #pragma once
 
+#include "prefetch.h"
 #include "products.h"
 
 namespace lateops::LATEOPS_ISA {
@@ -19,93 +20,114 @@ constexpr int tile_rows(int vectors, int temporaries = 0) {
 // Rounding error grows with the length of a running sum, so long rows are summed in blocks.
 constexpr int kDepthBlock = 256;
 
-// Memory that is needed next, fetched a little at every step of the work.
-struct Prefetch {
-  const char* next = nullptr;
-  int64_t step = 0;
-
-  LATEOPS_INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
-  }
-};
-
 struct Operands {
   const char* const* rows;
-  int64_t row_step;  // bytes from one word of a row to the next
   const Vec* panel;
-  int64_t panel_stride;
   Vec* out;
-  int64_t out_stride;
-  int depth;
+  int steps;
+  // Only for Strided. `row_step` is in bytes, and `stride` is that of both the panel and `out`.
+  int64_t row_step, stride;
   bool accumulate;
 };
 
-template <class Product, int Vectors, int Rows>
-void multiply_tile(const Operands& o, int first_row, int first_word, Prefetch& prefetch) {
-  const char* rows[Rows];
+// Operands with no gaps, whose strides then take no registers. A step multiplies `Words` words of a
+// row: with more than one, each token of the panel has that many lanes, which are added at the end.
+template <int Words>
+struct Dense {
+  static constexpr int kWords = Words;
+  static int64_t row_step(const Operands&) { return 4 * Words; }
+  static int64_t stride(const Operands&, int vectors) { return vectors; }
+};
+
+struct Strided {
+  static constexpr int kWords = 1;
+  static int64_t row_step(const Operands& o) { return o.row_step; }
+  static int64_t stride(const Operands& o, int) { return o.stride; }
+};
+
+template <class Product, class Layout, int Vectors, int Rows>
+void multiply_tile(const Operands& o, int first_row, int first_step, Prefetch& prefetch) {
   using Sums = typename Product::Sums;
-  Sums sums[Rows][Vectors] = {};
+  const int64_t row_step = Layout::row_step(o), stride = Layout::stride(o, Vectors);
+  const int64_t end = min(first_step + kDepthBlock, o.steps) * row_step;
+  const char* row_ends[Rows];
   LATEOPS_UNROLL
-  for (int r = 0; r < Rows; ++r) rows[r] = o.rows[first_row + r];
-  const int64_t row_step = o.row_step, panel_stride = o.panel_stride;
-  const int64_t end = min(first_word + kDepthBlock, o.depth) * row_step;
-  const Vec* panel = o.panel + first_word * panel_stride;
+  for (int r = 0; r < Rows; ++r) row_ends[r] = o.rows[first_row + r] + end;
+  const Vec* panel = o.panel + first_step * stride;
   Prefetch ahead = prefetch;
-  int64_t at = first_word * row_step;
+  Sums sums[Rows][Vectors] = {};
+  int64_t at = first_step * row_step - end;  // counting up to zero saves a register
   do {
     Vec columns[Vectors];
     LATEOPS_UNROLL
     for (int v = 0; v < Vectors; ++v) columns[v] = panel[v];
-    ahead.advance();
+    ahead.advance<Layout::kWords>();
     LATEOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec word = Vec(load<uint32_t>(rows[r] + at) + Bits{});
+      const Vec words = repeat_words<Layout::kWords>(row_ends[r] + at);
       LATEOPS_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = Product::add(sums[r][v], word, columns[v]);
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Product::add(sums[r][v], words, columns[v]);
     }
-    panel += panel_stride;
-  } while ((at += row_step) != end);
+    panel += stride;
+  } while (at += row_step);
   prefetch = ahead;
 
-  const bool accumulate = o.accumulate || first_word > 0;
-  const int64_t out_stride = o.out_stride;
-  Sums* out = reinterpret_cast<Sums*>(o.out) + first_row * out_stride;
+  const bool accumulate = o.accumulate || first_step > 0;
+  Sums* out = reinterpret_cast<Sums*>(o.out) + first_row * stride;
   LATEOPS_UNROLL
-  for (int r = 0; r < Rows; ++r, out += out_stride) {
+  for (int r = 0; r < Rows; ++r, out += stride) {
     LATEOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) out[v] = accumulate ? out[v] + sums[r][v] : sums[r][v];
+    for (int v = 0; v < Vectors; ++v) {
+      Sums sum = sums[r][v];
+      LATEOPS_UNROLL
+      for (int n = 1; n < Layout::kWords; n *= 2) sum = add_neighbours(sum, Sums{});
+      out[v] = accumulate ? out[v] + sum : sum;
+    }
   }
 }
 
-template <class Product, int Vectors, size_t... Row>
+template <class Product, class Layout, int Vectors, size_t... Row>
 void multiply_tiles(const Operands& o, int rows, Prefetch& prefetch, std::index_sequence<Row...>) {
-  static constexpr decltype(&multiply_tile<Product, 1, 1>) kTiles[] = {
-      multiply_tile<Product, Vectors, Row + 1>...};
+  static constexpr decltype(&multiply_tile<Product, Layout, 1, 1>) kTiles[] = {
+      multiply_tile<Product, Layout, Vectors, Row + 1>...};
   // Tiles of even height: a last tile of one or two rows would wait on the adder's latency.
   const int tiles = ceil_div<int>(rows, sizeof...(Row));
   const int height = rows / tiles, taller = rows % tiles;
-  for (int word = 0; word < o.depth; word += kDepthBlock)
+  for (int step = 0; step < o.steps; step += kDepthBlock)
     for (int tile = 0; tile < tiles; ++tile)
-      kTiles[height - (tile >= taller)](o, tile * height + min(tile, taller), word, prefetch);
+      kTiles[height - (tile >= taller)](o, tile * height + min(tile, taller), step, prefetch);
 }
 
-// For at least one row, one vector and one word, and at most kPanelVectors vectors.
-template <class Product, int Vectors = kPanelVectors>
+// For at least one row, one vector and one step, and at most `Vectors` vectors.
+template <class Product, class Layout, int Vectors = kPanelVectors>
 void multiply(const Operands& o, int rows, int vectors, Prefetch& prefetch) {
   if constexpr (Vectors > 1)
-    if (vectors < Vectors) return multiply<Product, Vectors - 1>(o, rows, vectors, prefetch);
-  multiply_tiles<Product, Vectors>(
+    if (vectors < Vectors)
+      return multiply<Product, Layout, Vectors - 1>(o, rows, vectors, prefetch);
+  multiply_tiles<Product, Layout, Vectors>(
       o, rows, prefetch, std::make_index_sequence<tile_rows(Vectors, Product::kTemporaries)>{});
 }
 
-// Calls body(first, count) for panels of even width that cover `vectors`.
+// Vectors that are multiplied together.
+struct Panel {
+  int first, width;
+  int words = 1;  // per step; a panel with more is one vector wide
+};
+
+template <class Product>
+void multiply_panel(const Operands& o, int rows, Panel panel, Prefetch& prefetch) {
+  if (panel.words == 1) multiply<Product, Dense<1>>(o, rows, panel.width, prefetch);
+  else if (panel.words == 2) multiply<Product, Dense<2>, 1>(o, rows, 1, prefetch);
+  else multiply<Product, Dense<4>, 1>(o, rows, 1, prefetch);
+}
+
+// Calls body(panel) for panels of even width that cover `vectors`.
 template <class Body>
 LATEOPS_INLINE void for_each_panel(int vectors, Body body) {
   for (int first = 0, left = ceil_div(vectors, kPanelVectors); left > 0; --left) {
-    const int count = left == 1 ? vectors - first : ceil_div(vectors - first, left);
-    body(first, count);
-    first += count;
+    const int width = left == 1 ? vectors - first : ceil_div(vectors - first, left);
+    body(Panel{first, width});
+    first += width;
   }
 }
 

@@ -30,10 +30,10 @@ class QueryLanes {
   }
 
   QueryLanes(const Problem& p, int capacity)
-      : capacity(capacity), segments(capacity), rows(capacity), tokens(capacity),
-        positions(capacity), weights(capacity + kLanes), scales(capacity), excess(capacity), p_(p),
-        words_(words_of(p)), panels_(capacity / kLanes * words_.count),
-        staged_(kLanes * words_.vectors()) {}
+      : capacity(capacity), segments(capacity), panels(capacity / kLanes), rows(capacity),
+        tokens(capacity), positions(capacity), weights(capacity + kLanes), scales(capacity),
+        excess(capacity / kLanes), p_(p), words_(words_of(p)),
+        panel_words_(capacity / kLanes * words_.count), staged_(kLanes * words_.vectors()) {}
 
   // Takes tokens from the cursor on, up to query `end`, and moves the cursor past them.
   void take(QueryCursor& at, int64_t end) {
@@ -52,44 +52,85 @@ class QueryLanes {
       segments[segment_count++] = segment;
       if (at.position == item.length) at = {at.query + 1};
     }
+    panel_count = 0;
     if (!count) return;
-    store(scales + (vectors() - 1) * kLanes, Vec{});
-    if (p_.normalize) words_.inverse_norms(rows, count, p_.dim, scales);
-    for_each_panel(vectors(), [&](int first, int width) {
-      for (int v = 0; v < width; ++v) transpose_vector(first + v, panel(first) + v, width);
-      if (words_.are_codes()) measure_excess(first, width);
-    });
-    for (int lane = 0; words_.are_codes() && lane < count; ++lane)
-      scales[lane] = p_.q.scale[tokens[lane]];
+    divide_into_panels();
+    for (int n = 0; n < panel_count; ++n) fill(panels[n]);
+    Prefetch nothing;
+    if (p_.normalize) words_.inverse_norms(rows, count, p_.dim, scales, nothing);
+    if (words_.are_codes()) measure_codes();
   }
 
   int vectors() const { return whole_vectors(count); }
-  // The words of the panel that starts at this vector, as [word][vector].
-  Vec* panel(int first_vector) const { return panels_ + first_vector * words_.count; }
+  int steps(Panel panel) const { return words_.count >> panel.words / 2; }
+
+  // out[row][the panel's vector], from rows of words.
+  void multiply(Panel panel, const char* const* rows, int row_count, Vec* out,
+                Prefetch& prefetch) const {
+    words_.multiply({rows, words_of_panel(panel), out, steps(panel)}, row_count, panel, prefetch);
+  }
 
   const int capacity;
-  int count = 0, segment_count = 0;
+  int count = 0, segment_count = 0, panel_count = 0;
   Buffer<Segment> segments;
+  Buffer<Panel> panels;
   Buffer<const char*> rows;
   Buffer<int64_t> tokens;
   Buffer<int> positions;
   Buffer<float> weights, scales;  // the scales are inverse norms, or those of codes
-  Buffer<int32_t> excess;         // what the int8 product gives for a row of zeros
+  Buffer<Vec> excess;             // what the int8 product gives for a row of zeros
 
  private:
-  void measure_excess(int first_vector, int width) {
-    for (int v = 0; v < width; ++v) {
-      Ints sums{};
-      for (int k = 0; k < words_.count; ++k)
-        sums = Int8Product::add(sums, Vec{}, panel(first_vector)[k * width + v]);
-      store(excess + (first_vector + v) * kLanes, sums);
+  // As [step][vector].
+  Vec* words_of_panel(Panel panel) const { return panel_words_ + panel.first * words_.count; }
+
+  // A last vector that is at most half full gives each token several lanes, and takes fewer steps.
+  // That changes the order of the sums. Search mixes all pairs with candidates and must give
+  // duplicates equal scores, so with several queries neither of those does it.
+  void divide_into_panels() {
+    const bool may_share = p_.q.count == 1 || (p_.listed && !p_.candidates);
+    const int last = count - (vectors() - 1) * kLanes;
+    int words = may_share ? 4 : 1;
+    while (last * words > kLanes || words_.count % words) words /= 2;
+    for_each_panel(vectors() - (words > 1), [&](Panel panel) { panels[panel_count++] = panel; });
+    if (words > 1) panels[panel_count++] = {vectors() - 1, 1, words};
+  }
+
+  void fill(Panel panel) {
+    for (int v = 0; v < panel.width; ++v) {
+      const int first = (panel.first + v) * kLanes, real = min(count - first, kLanes);
+      for (int n = 0; n < real; ++n)
+        words_.stage_query(rows[first + n], p_.dim, staged_ + n * words_.vectors());
+      if (panel.words == 1) transpose_staged(real, words_of_panel(panel) + v, panel.width);
+      else if (panel.words == 2) interleave_staged<2>(real, words_of_panel(panel));
+      else interleave_staged<4>(real, words_of_panel(panel));
     }
   }
 
-  void transpose_vector(int vector, Vec* to, int stride) {
-    const int row_vectors = words_.vectors(), real = min(count - vector * kLanes, kLanes);
-    for (int n = 0; n < real; ++n)
-      words_.stage_query(rows[vector * kLanes + n], p_.dim, staged_ + n * row_vectors);
+  void measure_codes() {
+    store(scales + (vectors() - 1) * kLanes, Vec{});
+    for (int lane = 0; lane < count; ++lane) scales[lane] = p_.q.scale[tokens[lane]];
+    std::memset(staged_, 0, words_.vectors() * sizeof(Vec));
+    const char* zeros = reinterpret_cast<const char*>(&staged_[0]);
+    Prefetch nothing;
+    for (int n = 0; n < panel_count; ++n)
+      multiply(panels[n], &zeros, 1, excess + panels[n].first, nothing);
+  }
+
+  template <int Words>
+  void interleave_staged(int real, Vec* to) const {
+    const int steps = words_.count / Words;
+    std::memset(to, 0, steps * sizeof(Vec));
+    for (int n = 0; n < real; ++n) {
+      const char* row = reinterpret_cast<const char*>(staged_ + n * words_.vectors());
+      char* lanes = reinterpret_cast<char*>(to) + n * 4 * Words;
+      for (int step = 0; step < steps; ++step)
+        std::memcpy(lanes + step * sizeof(Vec), row + step * 4 * Words, 4 * Words);
+    }
+  }
+
+  void transpose_staged(int real, Vec* to, int stride) const {
+    const int row_vectors = words_.vectors();
     for (int v = 0; v < row_vectors; ++v) {
       Vec square[kLanes];
       LATEOPS_UNROLL
@@ -103,7 +144,7 @@ class QueryLanes {
 
   const Problem& p_;
   const Words words_;
-  Buffer<Vec> panels_, staged_;
+  Buffer<Vec> panel_words_, staged_;
 };
 
 }  // namespace lateops::LATEOPS_ISA

@@ -37,71 +37,47 @@ LATEOPS_INLINE auto with_element(Dtype dtype, Body body) {
   return body(Float32{});
 }
 
+// Gives one vector of any row as floats: `bytes` of it, from byte `at` on.
+template <class Element, bool IsWhole>
+struct VectorReader {
+  using Stored = typename Element::Stored;
+  static constexpr bool kIsWhole = IsWhole;
+  int64_t at;
+  int bytes = sizeof(Stored);
+
+  LATEOPS_INLINE Vec operator()(const char* row) const {
+    return Element::decode(IsWhole ? load<Stored>(row + at) : load_part<Stored>(row + at, bytes));
+  }
+};
+
+// Calls use(n, the reader of a row's nth vector).
+template <class Element, class Use>
+LATEOPS_INLINE void for_each_vector(int dim, Use use) {
+  constexpr int64_t kBytes = sizeof(typename Element::Stored);
+  const int full = dim / kLanes, rest = dim % kLanes * kElementBytes<Element>;
+  for (int n = 0; n < full; ++n) use(n, VectorReader<Element, true>{n * kBytes});
+  if (rest) use(full, VectorReader<Element, false>{full * kBytes, rest});
+}
+
 // Calls use(n, the row's nth vector as floats).
 template <class Element, class Use>
 LATEOPS_INLINE void read_row(const char* row, int dim, Use use) {
-  using Stored = typename Element::Stored;
-  const int full = dim / kLanes, rest = dim % kLanes * kElementBytes<Element>;
-  for (int n = 0; n < full; ++n) use(n, Element::decode(load<Stored>(row + n * sizeof(Stored))));
-  if (rest) use(full, Element::decode(load_part<Stored>(row + full * sizeof(Stored), rest)));
+  for_each_vector<Element>(dim, [&](int n, auto read) LATEOPS_INLINED { use(n, read(row)); });
 }
 
-// Stores make(n) as the row's nth vector.
+// Stores make(n, read) as the row's nth vector, with `read` as above.
 template <class Element, class Make>
 LATEOPS_INLINE void write_row(char* row, int dim, Make make) {
-  using Stored = typename Element::Stored;
-  const int full = dim / kLanes, rest = dim % kLanes * kElementBytes<Element>;
-  for (int n = 0; n < full; ++n) store(row + n * sizeof(Stored), Element::encode(make(n)));
-  if (rest) {
-    const Stored last = Element::encode(make(full));
-    std::memcpy(row + full * sizeof(Stored), &last, rest);
-  }
+  for_each_vector<Element>(dim, [&](int n, auto read) LATEOPS_INLINED {
+    const auto x = Element::encode(make(n, read));
+    if constexpr (decltype(read)::kIsWhole) store(row + read.at, x);
+    else store_part(row + read.at, x, read.bytes);
+  });
 }
 
 template <class Element>
 LATEOPS_INLINE void copy_as_floats(const char* row, int dim, float scale, Vec* to) {
   read_row<Element>(row, dim, [&](int n, Vec x) { to[n] = x * scale; });
-}
-
-// Several rows at once give the adder independent sums.
-template <class Element, int Rows>
-LATEOPS_INLINE void inverse_norms_of(const char* const* rows, int dim, float* out) {
-  using Stored = typename Element::Stored;
-  Vec squares[Rows] = {};
-  auto add = [&](auto read) __attribute__((always_inline)) {
-    LATEOPS_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Vec x = Element::decode(read(rows[r]));
-      squares[r] += x * x;
-    }
-  };
-  const int full = dim / kLanes * sizeof(Stored), rest = dim % kLanes * kElementBytes<Element>;
-  for (int at = 0; at < full; at += sizeof(Stored))
-    add([&](const char* row) { return load<Stored>(row + at); });
-  if (rest) add([&](const char* row) { return load_part<Stored>(row + full, rest); });
-  LATEOPS_UNROLL
-  for (int r = 0; r < Rows; ++r)
-    out[r] = 1 / max(kNormFloor, __builtin_sqrtf(sum_lanes(squares[r])));
-}
-
-template <class Element>
-LATEOPS_INLINE float inverse_norm(const char* row, int dim) {
-  float result;
-  inverse_norms_of<Element, 1>(&row, dim, &result);
-  return result;
-}
-
-template <class Element>
-void inverse_norms(const char* const* rows, int count, int dim, float* out) {
-  int r = 0;
-  for (; r + 6 <= count; r += 6) inverse_norms_of<Element, 6>(rows + r, dim, out + r);
-  for (; r < count; ++r) out[r] = inverse_norm<Element>(rows[r], dim);
-}
-
-// Turns the gradient of a normalised row into that of the row itself: (g - unit (unit . g)) / |x|.
-// Below the floor the row was only scaled, so nothing is projected out.
-LATEOPS_INLINE float radial_part(float unit_dot_gradient, float inverse_norm) {
-  return inverse_norm < 1 / kNormFloor ? unit_dot_gradient : 0;
 }
 
 }  // namespace lateops::LATEOPS_ISA

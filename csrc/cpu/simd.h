@@ -14,6 +14,7 @@
 #include <arm_neon.h>
 #endif
 
+#define LATEOPS_INLINED __attribute__((always_inline))  // for lambdas
 #define LATEOPS_UNROLL _Pragma("GCC unroll 16")
 
 namespace lateops::LATEOPS_ISA {
@@ -31,6 +32,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -62,6 +64,11 @@ LATEOPS_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+LATEOPS_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
 // The first `bytes` of a T, then zeros. Nothing past them is read.
 template <class T = Vec>
 LATEOPS_INLINE T load_part(const void* from, int bytes) {
@@ -69,13 +76,45 @@ LATEOPS_INLINE T load_part(const void* from, int bytes) {
   const __m512i part = _mm512_maskz_loadu_epi8(bytes < 64 ? (1ull << bytes) - 1 : ~0ull, from);
   return load<T>(&part);
 #else
+#ifdef __AVX2__
+  if (bytes % 4 == 0) {
+    const auto* words = static_cast<const float*>(from);
+    const __m256 part = _mm256_maskload_ps(words, __m256i(lane_numbers() < bytes / 4));
+    return load<T>(&part);
+  }
+#endif
   T value{};
   std::memcpy(&value, from, bytes);
   return value;
 #endif
 }
 
+template <class T>
+LATEOPS_INLINE void store_part(void* to, T value, int bytes) {
+#ifdef __AVX512F__
+  __m512i whole{};
+  store(&whole, value);
+  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, whole);
+#else
+  std::memcpy(to, &value, bytes);
+#endif
+}
+
 LATEOPS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// One, two or four 32-bit words, over and over.
+template <int Words>
+LATEOPS_INLINE Vec repeat_words(const char* from) {
+  if constexpr (Words == 1) return Vec(load<uint32_t>(from) + Bits{});
+  if constexpr (Words == 2) return Vec(load<uint64_t>(from) + Longs{});
+#if defined(__AVX512F__)
+  return _mm512_maskz_broadcast_f32x4(0xffff, load<__m128>(from));
+#elif defined(__AVX2__)
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+#else
+  return load(from);
+#endif
+}
 
 inline int count_nonzero(const uint8_t* bytes, int count) {
   constexpr uint64_t kOnes = 0x0101010101010101, kLow = 0x7f * kOnes;
@@ -86,11 +125,6 @@ inline int count_nonzero(const uint8_t* bytes, int count) {
   }
   for (; n < count; ++n) found += bytes[n] != 0;
   return found;
-}
-
-LATEOPS_INLINE Ints lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(kNumbers);
 }
 
 template <class Pick, size_t... Lane>
@@ -112,6 +146,34 @@ LATEOPS_INLINE float sum_lanes(Vec x) {
   x += shuffle(x, x, [](int n) { return n ^ Distance; });
   if constexpr (Distance > 1) return sum_lanes<Distance / 2>(x);
   return x[0];
+}
+
+// The sums of lanes 0 and 1, 2 and 3 and so on, of a and then of b.
+template <class T>
+LATEOPS_INLINE T add_neighbours(T a, T b) {
+  return T(shuffle(Vec(a), Vec(b), [](int n) { return 2 * n; })) +
+         T(shuffle(Vec(a), Vec(b), [](int n) { return 2 * n + 1; }));
+}
+
+// Lane n is the sum of vector n's lanes.
+template <int Count = kLanes>
+LATEOPS_INLINE Vec sum_lanes_of_each(const Vec* vectors) {
+  if constexpr (Count == 1) return *vectors;
+  else
+    return add_neighbours(sum_lanes_of_each<Count / 2>(vectors),
+                          sum_lanes_of_each<Count / 2>(vectors + Count / 2));
+}
+
+LATEOPS_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  LATEOPS_UNROLL
+  for (int n = 0; n < kLanes; ++n) x[n] = __builtin_sqrtf(x[n]);
+  return x;
+#endif
 }
 
 // A square transpose, as log2(kLanes) perfect shuffles.

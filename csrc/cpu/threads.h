@@ -13,8 +13,8 @@ struct Threads {
   int count;
 
   // Calls task(thread, n, context) for each n below `tasks`, with thread < count, and rethrows
-  // the first exception. Threads take the next task as they finish one, which evens out ragged
-  // work.
+  // the first exception. A thread takes consecutive tasks, so that its prefetches are of use to
+  // it and it faults in its own pages. Then it helps the others, which evens out ragged work.
   void run(int64_t tasks, void (*task)(int, int64_t, void*), void* context) const;
 
   template <class Task>

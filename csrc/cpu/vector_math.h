@@ -5,9 +5,23 @@
 
 namespace lateops::LATEOPS_ISA {
 
-// For x below 128. Results under 2^-125 become 0, so that no subnormal is ever made.
+// Powers of two below this become 0, so that no subnormal is ever made.
+constexpr float kLowest = -125.0f;
+
+// Whether exp2(x) is 0 in every lane.
+LATEOPS_INLINE bool exp2_vanishes(Vec x) {
+#if defined(__AVX512F__)
+  return !_mm512_cmp_ps_mask(x, splat(kLowest), _CMP_NLT_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Vec(x < kLowest)) == 0xff;
+#else
+  const Longs below = Longs(x < kLowest);
+  return !~(below[0] & below[1]);
+#endif
+}
+
+// For x below 128.
 LATEOPS_INLINE Vec exp2(Vec x) {
-  constexpr float kLowest = -125.0f;
 #ifdef __AVX512F__
   const Vec f = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 #else

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "multiply.h"
-#include "rows.h"
+#include "norms.h"
 
 namespace lateops::LATEOPS_ISA {
 
@@ -13,9 +13,9 @@ struct Words {
   int row_bytes;  // of a document, as it is stored
   bool in_place;  // otherwise each of a document's rows is staged first
   Stage stage_query, stage_document;
-  void (*multiply)(const Operands&, int rows, int vectors, Prefetch&);
+  void (*multiply)(const Operands&, int rows, Panel, Prefetch&);
   // Null for codes, whose sums are integers and whose scales are given.
-  void (*inverse_norms)(const char* const* rows, int count, int dim, float* out);
+  void (*inverse_norms)(const char* const* rows, int count, int dim, float* out, Prefetch&);
 
   int vectors() const { return whole_vectors(count); }
   bool are_codes() const { return !inverse_norms; }
@@ -46,15 +46,15 @@ inline void stage_signs(const char* row, int dim, Vec* to) {
 inline Words words_of(const Problem& p) {
   const int dim = int(p.dim);
   if (p.dtype == Dtype::kInt8)
-    return {ceil_div(dim, 4),     dim, dim % 4 == 0, stage_unchanged<1>, stage_unchanged<1>,
-            multiply<Int8Product>};
+    return {ceil_div(dim, 4),           dim, dim % 4 == 0, stage_unchanged<1>, stage_unchanged<1>,
+            multiply_panel<Int8Product>};
   if (p.dtype == Dtype::kSignBits)
     return {ceil_div(dim, 4),   ceil_div(dim, 8), false,
-            stage_unchanged<1>, stage_signs,      multiply<Int8Product>};
+            stage_unchanged<1>, stage_signs,      multiply_panel<Int8Product>};
   if (kHasBFloat16Product && p.dtype == Dtype::kBFloat16)
     return {ceil_div(dim, 2),       2 * dim,
             dim % 2 == 0,           stage_unchanged<2>,
-            stage_unchanged<2>,     multiply<BFloat16Product>,
+            stage_unchanged<2>,     multiply_panel<BFloat16Product>,
             inverse_norms<BFloat16>};
   return with_element(p.dtype, [&]<class Element>(Element) {
     return Words{dim,
@@ -62,7 +62,7 @@ inline Words words_of(const Problem& p) {
                  p.dtype == Dtype::kFloat32,
                  stage_as_floats<Element>,
                  stage_as_floats<Element>,
-                 multiply<FloatProduct>,
+                 multiply_panel<FloatProduct>,
                  inverse_norms<Element>};
   });
 }

@@ -62,8 +62,7 @@ class HeldRows {
       uint32_t a[2][4];
       load(a, k);
       LATEOPS_UNROLL
-      for (int r = 0; r < 4; ++r)
-        sums[r] += squares<Element>(a[r / 2][r % 2]) + squares<Element>(a[r / 2][r % 2 + 2]);
+      for (int w = 0; w < 8; ++w) sums[w / 4 * 2 + w % 2] += squares<Element>(a[w / 4][w % 4]);
     }
     LATEOPS_UNROLL
     for (int r = 0; r < 4; ++r) scales_[r] = normalize_ ? inverse_norm(sum_across<4>(sums[r])) : 1;
@@ -129,6 +128,7 @@ class HeldRows {
     if (~tile.real_columns) hide_masked_columns(tile);
   }
 
+  // A cosine has the same bits whichever side is held, which a low temperature relies on.
   LATEOPS_DEVICE void scale(Similarities<S>& tile,
                             const float (&column_squares)[kFragments]) const {
     LATEOPS_UNROLL
@@ -139,8 +139,7 @@ class HeldRows {
       for (int c = 2 * n; c < 2 * n + 2; ++c) {
         tile.column_scales[c] = shuffle(own, 4 * (2 * place_in_quad() + c % 2));
         LATEOPS_UNROLL
-        for (int r = 0; r < 4; ++r)
-          tile.s[r][c] = tile.s[r][c] * scales_[r] * tile.column_scales[c];
+        for (int r = 0; r < 4; ++r) tile.s[r][c] *= scales_[r] * tile.column_scales[c];
       }
     }
   }

@@ -53,28 +53,15 @@ def forward(problem: Problem, results: Results) -> None:
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    q, d = problem.q.values, problem.d.values
-    pairs: tuple[Tensor | None, ...] = (None, None)
+    out = allocate_gradients(problem, wanted, _huge)
+    gathers = problem.options.fold == MAX and (wanted.d or wanted.d_weight)
+    pairs = pairs_by_document(problem) if gathers else (None, None)
     kernels = upstream.new_empty(2, problem.width) if wanted.mu or wanted.sigma else None
-    if problem.options.fold == MAX:
-        out = allocate_gradients(problem, wanted, _huge)
-        if wanted.d or wanted.d_weight:
-            pairs = pairs_by_document(problem)
-    else:
-        q_sums = _huge(upstream.new_empty(q.shape)).zero_() if wanted.q else None
-        out = Gradients(q_sums, d=_huge(upstream.new_empty(d.shape)).zero_() if wanted.d else None)
     packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
     INSTRUCTION_SETS[instruction_set].backward(*packed, _POOL, torch.get_num_threads())
-    out = out._replace(q=_narrowed(out.q, q.dtype), d=_narrowed(out.d, d.dtype))
     return with_kernel_gradients(out, kernels, wanted)
 
 
 def _huge(fresh: Tensor) -> Tensor:
     _module.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
-
-
-def _narrowed(sums: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if sums is None or sums.dtype is dtype:
-        return sums
-    return _huge(torch.empty_like(sums, dtype=dtype)).copy_(sums)

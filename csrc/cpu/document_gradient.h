@@ -1,0 +1,73 @@
+// Collects the documents' gradient in the dense backward pass. One thread at a time has a document.
+#pragma once
+
+#include <type_traits>
+
+#include "buffer.h"
+#include "row_gradient.h"
+#include "threads.h"
+
+namespace lateops::LATEOPS_ISA {
+
+template <class Element>
+class DocumentGradient {
+ public:
+  // If no document has more than one visit, its rows are written at once and need no float sums.
+  DocumentGradient(const Problem& p, const Gradients& g, bool single_visits)
+      : p_(p), out_(p, g.d), single_visits_(single_visits), visited_(p.d.count),
+        own_sums_(single_visits || kSumsInPlace || !g.d.values ? 0 : p.d.tokens * p.dim),
+        sums_(kSumsInPlace ? static_cast<float*>(g.d.values) : own_sums_) {
+    std::memset(visited_, 0, p.d.count);
+  }
+
+  void visit(int64_t id, const Item& document) {
+    if (!document.length || visited_[id]) return;
+    visited_[id] = true;
+    if (!single_visits_)
+      std::memset(sums_of(document.first_token), 0, document.length * p_.dim * sizeof(float));
+  }
+
+  // Where `add` will write.
+  const char* target(int64_t token) const {
+    return single_visits_ ? out_.gradient(token) : sums_of(token);
+  }
+
+  LATEOPS_INLINE void add(const char* row, int64_t token, float scale, const Vec* sums) const {
+    if (single_visits_) return out_.write(row, token, scale, 1, sums);
+    char* total = sums_of(token);
+    write_row<Float32>(total, p_.dim, [&](int v, auto read) { return read(total) + sums[v]; });
+  }
+
+  void finish(Threads threads) const {
+    const bool is_final = single_visits_ || (kSumsInPlace && !p_.normalize);
+    PerThread<Buffer<Vec>> staged(threads.count);
+    threads.run(p_.d.count, [&](int thread, int64_t id) {
+      const Item document = p_.d.item(id);
+      Vec* sums = staged.get(thread, whole_vectors(p_.dim));
+      for (int position = 0; position < document.length; ++position) {
+        const int64_t token = document.first_token + position;
+        const char* row = p_.d.row(document, position);
+        if (!visited_[id] || !p_.d.is_real(document, position)) {
+          out_.clear(token);
+        } else if (!is_final) {
+          copy_as_floats<Float32>(sums_of(token), p_.dim, 1, sums);
+          out_.write(row, token, out_.scale(row), 1, sums);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr bool kSumsInPlace = std::is_same_v<Element, Float32>;
+
+  char* sums_of(int64_t token) const { return reinterpret_cast<char*>(sums_ + token * p_.dim); }
+
+  const Problem& p_;
+  const RowGradients<Element> out_;
+  const bool single_visits_;
+  Buffer<bool> visited_;
+  Buffer<float> own_sums_;
+  float* const sums_;
+};
+
+}  // namespace lateops::LATEOPS_ISA
