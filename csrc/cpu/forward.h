@@ -9,8 +9,8 @@ namespace lateops::LATEOPS_ISA {
 
 constexpr int kForwardLaneBytes = 256 << 10;  // stays in L2 beside a block of document rows
 constexpr int kTasksPerThread = 32;
-// With fewer pairs than this, threads share each document, in parts of kPartRows.
-constexpr int kFewPairs = 32, kPartRows = 16 * kBlockRows;
+// With fewer pairs than this, long documents are cut into parts that threads can share.
+constexpr int kFewPairs = 32, kPartRows = 8 * kBlockRows;
 
 template <class Fold>
 void fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, Span span,
@@ -24,7 +24,7 @@ void fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, Sp
 template <class Fold>
 class Scorer {
  public:
-  // `helpers` share each document; pass one thread to leave documents whole.
+  // `helpers` share each document; pass one thread to take its parts in turn.
   Scorer(const Problem& p, int capacity, int parts, Threads helpers)
       : p_(p), fold_(p), lanes_(p, capacity), helpers_(helpers), rows_(helpers.count),
         parts_(parts), state_size_(capacity / kLanes * fold_.fields()), state_(parts * state_size_),
@@ -54,11 +54,14 @@ class Scorer {
  private:
   void fold_document(const Span& document, const Span& following) {
     if (parts_ == 1) return fold_rows(fold_, lanes_, rows_.get(0, p_), document, following, state_);
-    const int parts = max(ceil_div(document.end - document.at, kPartRows), 1);
+    const int length = document.end - document.at, parts = max(ceil_div(length, kPartRows), 1);
+    auto span_of = [&](int part) {
+      return Span(p_.d, document.item, document.at + length * part / parts,
+                  document.at + length * (part + 1) / parts);
+    };
     helpers_.run(parts, [&](int thread, int part) {
-      const int at = document.at + part * kPartRows;
-      const Span span(p_.d, document.item, at, min(at + kPartRows, document.end));
-      fold_rows(fold_, lanes_, rows_.get(thread, p_), span, following, state_ + part * state_size_);
+      fold_rows(fold_, lanes_, rows_.get(thread, p_), span_of(part),
+                part + 1 < parts ? span_of(part + 1) : following, state_ + part * state_size_);
     });
     for (int part = 1; part < parts; ++part)
       for (int at = 0; at < lanes_.vectors() * fold_.fields(); at += fold_.fields())
@@ -126,8 +129,10 @@ void run_forward(const Problem& p, Threads threads) {
   const int64_t group = p.listed ? 1 : max<int64_t>(capacity / max<int64_t>(p.q.length, 1), 1);
   const int64_t groups = ceil_div(p.q.count, group);
 
-  const bool shares_documents = groups * p.slots < kFewPairs && p.d.length >= 2 * kPartRows;
-  const int parts = shares_documents ? ceil_div<int>(p.d.length, kPartRows) : 1;
+  const int64_t pairs = groups * p.slots;
+  const int parts =
+      pairs < kFewPairs && p.d.length >= 4 * kPartRows ? ceil_div<int>(p.d.length, kPartRows) : 1;
+  const bool shares_documents = parts > 1 && pairs < 4 * threads.count;
   const Threads alone{nullptr, 1}, helpers = shares_documents ? threads : alone;
   if (shares_documents) threads = alone;
 
