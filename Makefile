@@ -25,7 +25,7 @@ test-suite: .venv/built .venv/extras
 
 test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version \
-		$(PYTEST) -k triton $(SUITE) tests/test_properties.py tests/test_triton_compiles.py || exit; done
+		$(PYTEST) -k triton $(SUITE) tests/test_properties.py $(wildcard tests/test_triton_*.py) || exit; done
 
 test-sanitizers: .venv/built .venv/extras
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \

@@ -60,12 +60,16 @@ def cuda_python_microseconds(*arguments: torch.Tensor) -> float:
 
 
 def triton_python_microseconds(*arguments: torch.Tensor) -> float:
+    """All of a repeated call but the compiled kernel's launch, on CPU tensors."""
     from lateops.triton_kernels import launch
 
-    kernel = defaultdict[Any, Call](lambda: lambda *_, **__: None)
+    def on_any_grid(function: Any) -> Any:
+        return defaultdict(lambda: function)
+
+    compiled = on_any_grid(lambda *_: None)
     with (
         mock.patch.object(triton, "INTERPRETED", True),
-        mock.patch.object(launch, "forward_kernel", kernel),
+        mock.patch.object(launch, "forward_kernel", on_any_grid(lambda *_, **__: compiled)),
     ):
         call = partial(lateops.maxsim, *arguments, backend="triton")
         return 1e3 * race({"call": call}, "cpu", 1)["call"]["ms"]
@@ -104,17 +108,13 @@ def measure() -> Iterator[list[str]]:
         yield ["Its peak memory, at both sizes", f"{peaks[0]:.1f} and {peaks[1]:.1f} MB", wanted]
     q, d = torch.ones(2, 1, 8, 128, dtype=torch.bfloat16)
     mask = torch.ones(1, 8, dtype=torch.bool)
-    for name, arguments in (("no masks", (q, d)), ("two masks", (q, d, mask, mask))):
-        yield [
-            f"Python per CUDA call, launch left out, {name}",
-            f"{cuda_python_microseconds(*arguments):.1f} µs",
-            "at most 20 µs",
-        ]
-    yield [
-        "Python per Triton call, before Triton's own launch, no masks",
-        f"{triton_python_microseconds(q, d):.1f} µs",
-        "",
-    ]
+    for backend, timer in (
+        ("CUDA", cuda_python_microseconds),
+        ("Triton", triton_python_microseconds),
+    ):
+        for name, arguments in (("no masks", (q, d)), ("two masks", (q, d, mask, mask))):
+            what = f"Python per {backend} call, launch left out, {name}"
+            yield [what, f"{timer(*arguments):.1f} µs", "at most 20 µs"]
     yield ["Importing lateops after torch", f"{import_milliseconds():.0f} ms", "under 100 ms"]
     cars = partial(lateops.geometry.cars, torch.randn(10000, 768), torch.randn(10000, 768), 64)
     yield ["`cars` at p = 768, n = 10,000, 20 splits", f"{seconds(cars, 'cpu'):.1f} s", "seconds"]

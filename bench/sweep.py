@@ -12,7 +12,7 @@ from tqdm import tqdm
 from triton.runtime.errors import OutOfResources
 from workloads import Workload, make_data
 
-from lateops.triton_kernels import tiles
+from lateops.triton_kernels import repeats, tiles
 from lateops.triton_kernels.tiles import Tile
 
 
@@ -38,6 +38,8 @@ def neighbours(tile: Tile) -> list[Tile]:
     ]
 
 
+# A repeat would keep the tile that it was first launched with.
+@mock.patch.object(repeats, "_repeat_of", lambda *_: repeats.Repeat())
 def sweep(workloads: list[Workload], device: str = "cuda") -> None:
     for work in (w for w in workloads if not w.train):
         call = next(ours("triton", work, make_data(work, device)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lateops.backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
 from lateops.problem import COUNTS, MAX, Gradients, Problem, Results, Side
-from lateops.triton_kernels import arguments, tiles
+from lateops.triton_kernels import arguments, repeats, tiles
 from lateops.triton_kernels.arguments import Pairing, Plan, Settings, SideArguments, opaque
 from lateops.triton_kernels.backward import (
     Saved,
@@ -148,6 +148,11 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
 
 
 def forward(problem: Problem, results: Results) -> None:
+    chip = chip_of(problem.q.values.device)
+    repeat, addresses = repeats.find(problem, results, _precision(chip, problem))
+    if repeat.run:
+        return repeat(addresses)
+
     launch = _prepare(problem, tiles.forward_tile, FORWARD_PROGRAMS)
     scores, token_values, winners = results
     if scores is not None and launch.chunks > 1:
@@ -155,18 +160,14 @@ def forward(problem: Problem, results: Results) -> None:
     fold = FOLDS[problem.options.fold]
     if problem.options.fold == MAX and (winners is not None or problem.d.weight is not None):
         fold = ARGMAX
-    forward_kernel[(launch.programs,)](
-        *launch[:3],
-        fold,
-        launch.settings,
-        scores,
-        token_values,
-        winners,
-        launch.plan,
-        **launch.options,
-    )
+    grid = (launch.programs, 1, 1)
+    passed = (*launch[:3], fold, launch.settings, scores, token_values, winners, launch.plan)
+    compiled = forward_kernel[grid](*passed, **launch.options)
     if scores is not results.scores:
         torch.sum(scores, 0, out=results.scores)
+    # The interpreter compiles nothing, and for AMD Triton also specialises on a storage's size.
+    elif compiled is not None and chip.capability:
+        repeat.keep(compiled[grid], passed)
 
 
 def backward(problem: Problem, results: Results, upstream: Tensor, wanted: Gradients) -> Gradients:

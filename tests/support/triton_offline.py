@@ -104,7 +104,7 @@ def _inner_loop(kernel):
     return min((loop for loop in loops if any("MMA" in op for op in loop)), key=len, default=[])
 
 
-def _run(case, trains):
+def run_case(case, trains):
     inputs = Inputs(case)
     with torch.set_grad_enabled(trains):
         result = getattr(lateops, case.op)(**inputs.arguments(), backend="triton")
@@ -130,4 +130,4 @@ def report_scans(target):
 
 def report(target, calls):
     """The facts of each distinct kernel that these (case, trains) calls would launch."""
-    return [describe(k) for k in compile_calls(target, lambda: [_run(*call) for call in calls])]
+    return [describe(k) for k in compile_calls(target, lambda: [run_case(*call) for call in calls])]

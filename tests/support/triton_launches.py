@@ -1,0 +1,84 @@
+"""Runs Triton's real dispatch and launcher on CPU tensors, against a driver that only takes notes.
+
+Run it in a process without TRITON_INTERPRET.
+"""
+
+import ctypes
+import os
+import re
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import CompiledKernel
+
+import lateops.backends.triton
+from lateops.triton_kernels import launch, repeats
+from lateops.triton_kernels.tiles import Chip
+from support import builds
+from support.triton_offline import run_case
+
+ON_LAUNCH = ctypes.CFUNCTYPE(
+    None, ctypes.POINTER(ctypes.c_uint), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p)
+)
+
+
+class FakeDriver:
+    """`launches` gets each one's kernel, grid, block, shared memory and parameters' bytes."""
+
+    def __init__(self):
+        source = Path(__file__).with_name("fake_libcuda.cpp")
+        built = builds.build(
+            ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source], [source.parent]
+        )
+        self.folder, self.launches = tempfile.TemporaryDirectory(), []
+        Path(self.folder.name, "libcuda.so.1").symlink_to(built)
+        os.environ["TRITON_LIBCUDA_PATH"] = self.folder.name
+        self.library, self.callback = ctypes.CDLL(built), ON_LAUNCH(self.note)
+        hook = ctypes.c_void_p.in_dll(self.library, "on_launch")
+        hook.value = ctypes.cast(self.callback, ctypes.c_void_p).value
+        sys.setdlopenflags(os.RTLD_LAZY)  # Triton links to more than it calls
+
+        driver = CudaDriver()
+        driver.get_current_device = driver.get_current_stream = lambda *_: 0
+        driver.get_device_capability = lambda _: (9, 0)
+        triton.runtime.driver.set_active(driver)
+        lateops.backends.triton.INTERPRETED = True
+        launch.chip_of = lambda _: Chip(90, 132)
+        CompiledKernel.launch_metadata = lambda kernel, *_: setattr(self, "kernel", kernel)
+
+    def note(self, config, function, parameters):
+        bits = re.findall(r"\.param \.[ufb](\d+)", self.kernel.asm["ptx"].split(")\n")[0])
+        passed = [ctypes.string_at(parameters[n], int(b) // 8) for n, b in enumerate(bits)]
+        self.launches.append((self.kernel.name, function, config[:7], passed))
+
+
+_driver = cache(FakeDriver)
+
+
+def forward_launches(cases):
+    """For each forward call: whether it was a repeat, its launch, and Triton's own for it."""
+    driver, forward, found = _driver(), launch.forward, []
+
+    def both_ways(problem, results):
+        with mock.patch.object(launch, "_prepare", wraps=launch._prepare) as planner:
+            forward(problem, results)
+        with mock.patch.object(repeats, "_repeat_of", return_value=repeats.Repeat()):
+            forward(problem, results)
+        found.append((not planner.called, *driver.launches[-2:]))
+
+    with mock.patch.object(launch, "forward", both_ways):
+        for case in cases:
+            run_case(case, False)
+    return found
+
+
+def training_launches(case):
+    """The names of a training step's kernels, in order."""
+    _driver().launches.clear()
+    run_case(case, True)
+    return [name for name, *_ in _driver().launches]
