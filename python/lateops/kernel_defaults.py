@@ -1,5 +1,6 @@
 """K-NRM's eleven kernels: one for exact matches, and ten soft ones across the cosine's range."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -24,6 +25,11 @@ def _fresh(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 @cache
 def _kept(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    # Any stream may read them, so they are copied on their own, which alone is waited for.
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
     # Autograd could not save an inference tensor in a later call.
-    with torch.inference_mode(False):
-        return _fresh(device, dtype)
+    with torch.inference_mode(False), torch.cuda.stream(stream) if stream else nullcontext():
+        kernels = _fresh(device, dtype)
+    if stream:
+        stream.record_event().synchronize()
+    return kernels
