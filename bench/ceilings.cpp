@@ -1,6 +1,8 @@
 // Loops that do nothing but multiply, or nothing but read. ceilings.py builds and times them.
 #include <cstdint>
 
+#include "../csrc/cpu/threads.h"
+
 #ifdef __AVX512F__
 #include <immintrin.h>
 constexpr int kLanes = 16;
@@ -14,38 +16,51 @@ using Vec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 constexpr int kChains = 14;  // enough to hide the latency of two pipelines
 volatile float unknown = 1e-3f;
 
-// Returns the number of floating-point operations done.
+// So that the compiler cannot leave the work out.
+void keep(Vec result) { volatile Vec kept = result; }
+
+constexpr int kTasksPerThread = 16;
+
 template <class Step>
-double repeat(int steps, int flops_per_lane, Step step) {
-  Vec sums[kChains];
-  const Vec factor = unknown - Vec{};
-  for (Vec& sum : sums) sum = unknown - Vec{};
-  for (int n = 0; n < steps; ++n) {
+void repeat(double flops, int flops_per_lane, lateops::Threads threads, Step step) {
+  const int tasks = threads.count * kTasksPerThread;
+  const int64_t steps = flops / (tasks * kChains * kLanes * flops_per_lane);
+  threads.run(tasks, [&](int, int64_t) {
+    Vec sums[kChains];
+    const Vec factor = unknown - Vec{};
 #pragma GCC unroll 16
-    for (Vec& sum : sums) sum = step(sum, factor);
-  }
-  for (const Vec& sum : sums) unknown = sum[0] < 0 ? 0 : 1e-3f;
-  return double(steps) * kChains * kLanes * flops_per_lane;
+    for (Vec& sum : sums) sum = unknown - Vec{};
+    for (int64_t n = 0; n < steps; ++n) {
+#pragma GCC unroll 16
+      for (Vec& sum : sums) sum = step(sum, factor);
+    }
+#pragma GCC unroll 16
+    for (const Vec& sum : sums) keep(sum);
+  });
 }
 
-extern "C" double multiply_float32(int steps) {
-  return repeat(steps, 2, [](Vec sum, Vec x) { return sum * x + x; });
-}
-
-extern "C" double multiply_bfloat16(int steps) {
+extern "C" void multiply(double flops, bool in_bfloat16, lateops::ParallelFor pool, int threads) {
 #ifdef __AVX512BF16__
-  return repeat(steps, 4,
-                [](Vec sum, Vec x) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
-#else
-  return multiply_float32(steps);
+  if (in_bfloat16)
+    return repeat(flops, 4, {pool, threads},
+                  [](Vec sum, Vec x) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); });
 #endif
+  repeat(flops, 2, {pool, threads}, [](Vec sum, Vec x) { return sum * x + x; });
 }
 
-// Four streams at once, which is what a core needs to reach its bandwidth.
-extern "C" void read_memory(const Vec* data, int64_t bytes) {
-  const int64_t quarter = bytes / sizeof(Vec) / 4;
-  Vec sum{};
-  for (int64_t n = 0; n < quarter; ++n)
-    sum += (data[n] + data[n + quarter]) + (data[n + 2 * quarter] + data[n + 3 * quarter]);
-  unknown = sum[0] < 0 ? 0 : 1e-3f;
+// Four streams at once, and prefetches, are what a core needs to reach its bandwidth.
+extern "C" void read_memory(const Vec* data, int64_t bytes, lateops::ParallelFor pool,
+                            int threads) {
+  constexpr int kAhead = 2048 / sizeof(Vec);
+  const int tasks = threads * kTasksPerThread;
+  const int64_t quarter = bytes / sizeof(Vec) / tasks / 4;
+  lateops::Threads{pool, threads}.run(tasks, [&](int, int64_t task) {
+    Vec sum{};
+    for (const Vec *at = data + 4 * quarter * task, *end = at + quarter; at < end; ++at) {
+#pragma GCC unroll 4
+      for (int n = 0; n < 4; ++n) __builtin_prefetch(at + n * quarter + kAhead);
+      sum += (at[0] + at[quarter]) + (at[2 * quarter] + at[3 * quarter]);
+    }
+    keep(sum);
+  });
 }

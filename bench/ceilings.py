@@ -3,15 +3,16 @@
 import ctypes
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from timing import Call, seconds
+from torch import Tensor
 
 from lateops.backends import cpu
 
+DTYPES = ("float32", "float16", "bfloat16")
 _FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f"],
@@ -41,22 +42,32 @@ def _gpu() -> dict[str, float]:
 
 
 def _cpu() -> dict[str, float]:
-    """torch's own matmul is far from the chip's limit, so this times bare loops."""
-    threads, source = torch.get_num_threads(), Path(__file__).with_name("ceilings.cpp")
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
-        flags = _FLAGS.get(cpu.instruction_set, [])
-        build = ["c++", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", *flags, str(source)]
-        subprocess.run([*build, "-o", f"{folder}/loops.so"], check=True)
-        loops, found = ctypes.CDLL(f"{folder}/loops.so"), {}
-        for dtype in ("float32", "bfloat16"):
-            loop = getattr(loops, f"multiply_{dtype}")
-            loop.restype = ctypes.c_double
-            run = partial(lambda f: sum(pool.map(f, [3_000_000] * threads)), loop)
-            found[dtype] = _best(run(), run, "cpu")
-        loops.read_memory.argtypes = ctypes.c_void_p, ctypes.c_int64
-        parts = torch.ones(threads, (1 << 27) // threads)
-        read = partial(
-            pool.map, lambda part: loops.read_memory(part.data_ptr(), part.nbytes), parts
-        )
-        bandwidth = _best(parts.nbytes, lambda: list(read()), "cpu")
-    return found | {"float16": found["float32"], "bandwidth": bandwidth}
+    data, flops = torch.ones(1 << 27), 1e10
+    found = {dtype: _best(flops, multiplying(flops, dtype), "cpu") for dtype in DTYPES}
+    return found | {"bandwidth": _best(data.nbytes, reading(data, data.nbytes), "cpu")}
+
+
+@cache
+def _loops() -> ctypes.CDLL:
+    """torch's own matmul is far from the chip's limit, so the CPU's ceilings are bare loops."""
+    here = Path(__file__).parent
+    sources = [here / "ceilings.cpp", here.parent / "csrc" / "cpu" / "threads.cpp"]
+    flags = ["-std=c++20", "-O2", "-ffp-contract=fast", *_FLAGS.get(cpu.instruction_set, [])]
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/loops.so"
+        subprocess.run(["c++", *flags, "-shared", "-fPIC", *sources, "-o", library], check=True)
+        return ctypes.CDLL(library)
+
+
+def _on_threads(loop: str, *arguments: object) -> Call:
+    pool = ctypes.c_void_p(cpu.THREAD_POOL)
+    return partial(getattr(_loops(), loop), *arguments, pool, torch.get_num_threads())
+
+
+def multiplying(flops: float, dtype: str) -> Call:
+    return _on_threads("multiply", ctypes.c_double(flops), ctypes.c_bool(dtype == "bfloat16"))
+
+
+def reading(data: Tensor, size: int) -> Call:
+    """The first `size` bytes of a contiguous tensor."""
+    return _on_threads("read_memory", ctypes.c_void_p(data.data_ptr()), ctypes.c_int64(size))

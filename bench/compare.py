@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from ceilings import multiplying, reading
 from contenders import Call, Contender
 from timing import in_turn, peak_bytes, race, seconds
 from torch import Tensor
@@ -34,13 +35,8 @@ def _verify(name: str, work: Workload, result: Tensor, expected: Tensor) -> None
     if rounds and work.op not in ("maxsim", "smooth_maxsim"):
         return  # rounding changes winners and exact matches, by any amount
     error = (result[:1, :16].detach() - expected).abs() / (1 + expected.abs())
-    if not error.max() < (
-        2e-2
-        if rounds
-        else 1e-3
-        if work.op.startswith("kernel")
-        else 5e-5 * math.sqrt(work.shape[2])
-    ):
+    exact = 1e-3 if work.op.startswith("kernel") else 5e-5 * math.sqrt(work.shape[2])
+    if not error.max() < (2e-2 if rounds else exact):
         raise ArithmeticError(f"not exact: off by {error.max():.2g}")
 
 
@@ -76,14 +72,35 @@ def _prepare(
     return best, {"first_ms": first * 1e3, "peak_mb": peak_bytes(best, device) / 1e6}
 
 
-def floor_ms(work: Workload, data: Data, ceilings: dict[str, float]) -> float:
-    """The larger of the products' time and that of reading the real tokens once."""
+def _least_work(work: Workload, data: Data) -> tuple[int, int]:
+    """The FLOPs of the real tokens' products, and the bytes of the documents' real tokens."""
     rows = math.prod(data.d.shape[:-1]) if data.d_mask is None else int(data.d_mask.sum())
     flops = 2 * rows * work.dim * work.shape[2] * (1 if work.grouped else work.shape[0])
     if work.train and work.op not in ("maxsim", "signed_maxsim"):
         flops *= 3  # a dense backward pass has a product for each side
-    read = rows * work.dim * data.d.element_size() + data.q.nbytes
-    return 1e3 * max(flops / ceilings[work.dtype], read / ceilings["bandwidth"])
+    return flops, rows * work.dim * data.d.element_size()
+
+
+def _race_with_floor(
+    calls: dict[str, Call],
+    work: Workload,
+    data: Data,
+    limits: dict[str, float] | None,
+    budget: float,
+) -> tuple[dict[str, dict[str, float]], float]:
+    """The calls' timings, and the milliseconds that the products or the reading alone would take.
+
+    A CPU's ceilings move with the load on its host, so its bare loops run in the same race.
+    """
+    device, (flops, size) = data.q.device.type, _least_work(work, data)
+    if not limits:
+        return race(calls, device, budget), 0
+    if device == "cuda":
+        floor = max(flops / limits[work.dtype], size / limits["bandwidth"])
+        return race(calls, device, budget), 1e3 * floor
+    bare = {"products": multiplying(flops, work.dtype), "reading": reading(data.d, size)}
+    timings = race(calls | bare, device, budget)
+    return timings, max(timings.pop(name)["ms"] for name in bare)
 
 
 def compare(
@@ -113,10 +130,11 @@ def compare(
             if name == "lateops":
                 raise
             rows[name] = {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"}
-    for name, timing in race(calls, device, budget).items():
+    timings, floor = _race_with_floor(calls, work, data, ceilings, budget)
+    for name, timing in timings.items():
         rows[name] |= timing
 
-    ms, floor = rows["lateops"]["ms"], floor_ms(work, data, ceilings) if ceilings else 0
+    ms = rows["lateops"]["ms"]
     found = {"name": work.name, "work": str(work), "contenders": rows, "roofline": floor / ms}
     if peers := [name for name in calls if not name.startswith("lateops")]:
         best = min(peers, key=lambda name: rows[name]["ms"])

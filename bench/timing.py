@@ -1,4 +1,4 @@
-"""Clocks, peak memory, and the machine's ceilings."""
+"""Clocks and peak memory."""
 
 import ctypes
 import itertools

@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import pytest
+import torch
 from beir_folder import read_collection
 from support.builds import ROOT
 
@@ -92,3 +93,13 @@ def test_the_benchmark_reports_every_peer(run, tmp_path):
     run("bench/run.py", *shape, "--peers=eager,chunked", f"--json={tmp_path / 'run.json'}")
     (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert all(row["contenders"][name]["ms"] > 0 for name in ("lateops", "eager", "chunked"))
+
+
+def test_the_tile_sweep_times_the_chosen_tile_and_others(capsys):
+    pytest.importorskip("triton")
+    from sweep import sweep
+    from workloads import Workload
+
+    sweep([Workload("toy", (1, 2, 4, 8), dim=16)], "cuda" if torch.cuda.is_available() else "cpu")
+    output = capsys.readouterr().out
+    assert output.count("ms chosen") == 1 and output.count("Tile(") > 5

@@ -27,7 +27,9 @@ if not MISSING:
         raise ValueError(
             f"LATEOPS_CPU must be in {list(INSTRUCTION_SETS)}, got {instruction_set!r}"
         )
-    _POOL = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+    THREAD_POOL = ctypes.cast(
+        ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p
+    ).value
 
 
 def declines(problem: Problem) -> str | None:
@@ -49,7 +51,7 @@ def forward(problem: Problem, results: Results) -> None:
         if results.winners is not None:
             results.winners.fill_(-1)
     packed = pack_problem(problem, results, addresses)
-    INSTRUCTION_SETS[instruction_set].forward(packed, _POOL, torch.get_num_threads())
+    INSTRUCTION_SETS[instruction_set].forward(packed, THREAD_POOL, torch.get_num_threads())
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
@@ -58,7 +60,7 @@ def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradien
     pairs = pairs_by_document(problem) if gathers else (None, None)
     kernels = upstream.new_empty(2, problem.width) if wanted.mu or wanted.sigma else None
     packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
-    INSTRUCTION_SETS[instruction_set].backward(*packed, _POOL, torch.get_num_threads())
+    INSTRUCTION_SETS[instruction_set].backward(*packed, THREAD_POOL, torch.get_num_threads())
     return with_kernel_gradients(out, kernels, wanted)
 
 
