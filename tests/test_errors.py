@@ -27,7 +27,9 @@ BAD_CALLS = [
         lambda: maxsim(Q, [ROWS[:2], ROWS[:3]], None, [[1] * 3, [1] * 2]),
     ),
     ("every item of d.*index 1", lambda: maxsim(Q, [ROWS, ROWS[:, :3]])),
-    ("every item of d.*index 0", lambda: maxsim(Q, [ROWS[0]])),
+    ("every item of d.*index 1", lambda: maxsim(Q, [ROWS, ROWS[0]])),
+    (r"d_mask\[0\] must have shape \[2\]", lambda: maxsim(Q, [ROWS[:2], ROWS], None, D[:2, :, 0])),
+    (r"q must have shape.*got \[4\]", lambda: maxsim([1.0] * 4, D)),
     ("q has 2 and d has 5", lambda: maxsim(Q, D, pairwise=True)),
     ("q has 2 and d has 1", lambda: maxsim(Q, D[:1], pairwise=True)),
     ("q has 2 and d has 1", lambda: maxsim(Q, D[None])),
@@ -57,6 +59,15 @@ BAD_CALLS = [
 def test_bad_calls(message, call):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_freed_storage_is_refused():
+    d = D.clone().requires_grad_()
+    total = maxsim(Q, d).sum()
+    d.untyped_storage().resize_(0)
+    for call in (total.backward, lambda: maxsim(Q, d)):
+        with pytest.raises(ValueError, match="storage of d has been freed"):
+            call()
 
 
 def test_a_named_backend_that_cannot_run_says_why():

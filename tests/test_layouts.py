@@ -154,3 +154,44 @@ def test_lists_of_mixed_strided_and_nested_items():
     padded = torch.nn.utils.rnn.pad_sequence(items, batch_first=True)
     narrowed = torch.nested.narrow(padded, 1, 0, torch.tensor([3, 0, 6]), layout=torch.jagged)
     assert torch.equal(lateops.maxsim(q, narrowed), expected)
+
+
+def as_column(tokens):
+    """As a data frame holds nested lists: arrays of objects, down to the rows."""
+    if tokens.ndim == 1:
+        return tokens.numpy()
+    column = np.empty(len(tokens), object)
+    for n, item in enumerate(tokens):
+        column[n] = as_column(item)
+    return column
+
+
+@pytest.mark.parametrize("nest", [torch.Tensor.tolist, list, as_column])
+def test_nested_lists_of_any_depth(nest):
+    torch.manual_seed(0)
+    q, d, mask = torch.randn(2, 5, 8), torch.randn(4, 7, 8), torch.rand(4, 7) < 0.7
+    groups, close = d.view(2, 2, 7, 8), torch.testing.assert_close
+    for sides in ((q, d, None, mask), (q[0], d), (q, d[0], None, mask[0]), (q, groups)):
+        expected = lateops.maxsim(*sides)
+        close(lateops.maxsim(nest(sides[0]), nest(sides[1]), *sides[2:]), expected)
+    expected = lateops.topk(q[0], d, 3, None, mask)
+    close(lateops.topk(nest(q[0]), nest(d), 3, None, nest(mask)), expected)
+    close(lateops.Corpus(nest(d), nest(mask)).topk(nest(q[0]), 3), expected)
+    close(lateops.topk(q[0], lateops.pack(nest(d), nest(mask)), 3), expected)
+    close(lateops.pack(nest(d)).values, d.flatten(0, 1))
+
+
+@pytest.mark.parametrize("nothing", [[], np.array([])], ids=["list", "array"])
+def test_an_empty_item_needs_no_shape(nothing):
+    q, d = torch.ones(1, 2), [nothing, [[1.0, 2.0]]]
+    for scores in (lateops.maxsim(q, d), lateops.maxsim(q, d, None, [nothing, [1]])):
+        torch.testing.assert_close(scores, torch.tensor([-1e9, 3.0]))
+    assert lateops.Corpus(d).topk(q, 2).ids.tolist() == [1, 0]
+
+
+def test_numbers_from_numpy_ranges_and_lazy_negations():
+    q, d = torch.ones(1, 1), torch.tensor([[1.0], [2.0]])
+    for longest in (np.int64(1), torch.tensor(1)):
+        packed = lateops.Packed(d, [0, 1, 2], longest)
+        assert lateops.maxsim(q, packed, candidates=range(2)).tolist() == [1, 2]
+    assert lateops.maxsim(q, d, q_weight=torch.tensor([3j]).conj().imag) == -6

@@ -11,6 +11,31 @@ import torch
 from torch import Tensor
 
 
+def is_list(value: Any) -> bool:
+    """Data frames hold ragged columns as arrays of objects."""
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and value.ndim > 0
+    return isinstance(value, (list, tuple, range))
+
+
+def axes_of(value: Any) -> int:
+    """How deep the numbers lie in nested lists, tensors and arrays. 0 if there are none."""
+    if not is_list(value):
+        return getattr(value, "ndim", 0)
+    for item in value:
+        if isinstance(item, Real):
+            return 1
+        axes = axes_of(item)
+        if axes > 1 or (axes and len(item)):
+            return 1 + axes
+    return 0
+
+
+def is_ragged_list(value: Any) -> bool:
+    """Whether it lists `[length, D]` items, rather than one item's rows, or groups of items."""
+    return is_list(value) and axes_of(value) in (0, 3)
+
+
 def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """Arrays and lists move to `device`. A tensor must be there already: moving it would stall."""
     if isinstance(value, Tensor):
@@ -18,17 +43,16 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tens
             raise ValueError(f"{name} is on {value.device}, expected {device} like the embeddings")
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
-        return value
-    if not isinstance(value, (np.ndarray, list, tuple)):
+        return value.resolve_neg()  # kernels read the memory, and would miss a lazy negation
+    if is_list(value):
+        value = list(value)
+    elif not isinstance(value, np.ndarray):
         raise TypeError(f"{name} must be a tensor, an array or a list, got {type(value).__name__}")
     try:
         if isinstance(value, np.ndarray):
             # torch takes no negative strides, read-only memory or foreign byte order.
-            if not (
-                value.flags.writeable
-                and value.dtype.isnative
-                and min(value.strides, default=0) >= 0
-            ):
+            runs_forward = min(value.strides, default=0) >= 0
+            if not (runs_forward and value.flags.writeable and value.dtype.isnative):
                 value = value.astype(value.dtype.newbyteorder("="), order="C")
             tensor = torch.from_numpy(value)
         elif len(value) and isinstance(value[0], (Tensor, np.ndarray)):
@@ -86,6 +110,7 @@ def as_items(name: str, items: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
     tensors = list(items)
     if set(map(type, tensors)) != {Tensor}:
         tensors = [as_tensor(f"{name}[{n}]", item) for n, item in enumerate(tensors)]
+        tensors = _with_empty_items_shaped(tensors)
     lengths = _lengths(name, tensors)
     if not all(map(attrgetter("is_cpu"), tensors)):
         devices = set(map(attrgetter("device"), tensors))
@@ -98,6 +123,14 @@ def as_items(name: str, items: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
             dtype = torch.promote_types(dtype, other)
         tensors = [tensor.to(dtype) for tensor in tensors]
     return tensors, lengths
+
+
+def _with_empty_items_shaped(tensors: list[Tensor]) -> list[Tensor]:
+    """An item given as `[]` has no D and no dtype of its own."""
+    like = next((tensor for tensor in tensors if tensor.ndim == 2), None)
+    if like is None:
+        return tensors
+    return [like.new_empty(0, like.shape[1]) if t.shape == (0,) else t for t in tensors]
 
 
 def _lengths(name: str, tensors: list[Tensor]) -> list[int]:

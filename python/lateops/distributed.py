@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lateops import ops
-from lateops.arguments import offsets_of
+from lateops.arguments import axes_of, offsets_of
 from lateops.layouts import describe
 from lateops.packed import Packed
 from lateops.padding import compacted
@@ -58,7 +58,7 @@ def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **option
     All ranks pass the same queries. `d` is this rank's shard: a `Corpus`, whose `topk` gets the
     other arguments, or documents for `lateops.topk`.
     """
-    if options.get("candidates") is not None or getattr(d, "ndim", 0) == 4:
+    if options.get("candidates") is not None or axes_of(d) == 4:
         raise ValueError(
             "a sharded search is over whole shards; it takes no candidates and no 4-D d"
         )
@@ -66,7 +66,7 @@ def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **option
         values, ids = d.topk(q, k, *masks, **options)
     else:
         values, ids = streaming.topk(q, d, k, *masks, **options)
-    size = 1 if getattr(d, "ndim", 0) == 2 else len(d)
+    size = 1 if axes_of(d) == 2 else len(d)
     sizes, widths = _exchange([size, ids.shape[-1]], ids.device, group)
     ids = ids + sum(sizes[: dist.get_rank(group)])
     scores, ids = (_gather(torch.atleast_2d(x).T, widths, group).T for x in (values, ids))

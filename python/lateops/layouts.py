@@ -11,6 +11,8 @@ from lateops.arguments import (
     as_mask,
     as_reals,
     as_tensor,
+    axes_of,
+    is_ragged_list,
     offsets_of,
     require_shape,
 )
@@ -71,7 +73,7 @@ def read_side(name: str, value: Any, most_axes: int) -> tuple[Side, bool]:
     single = False
     if isinstance(value, Tensor) and value.is_nested:
         value = _unnest(name, value)
-    if isinstance(value, (Packed, list, tuple)):
+    if not isinstance(value, Tensor) and (isinstance(value, Packed) or is_ragged_list(value)):
         side = _read_packed(name, value) if isinstance(value, Packed) else _read_list(name, value)
         shape = side.values.shape
     else:
@@ -185,7 +187,7 @@ def _join_ragged(name: str, value: Any, side: Side) -> Any:
     if isinstance(value, Tensor) and value.is_nested:
         is_dense = value.layout is torch.jagged and value.lengths() is None  # type: ignore[attr-defined]
         value = value.values() if is_dense else value.unbind()
-    if not isinstance(value, (list, tuple)) or not value or isinstance(value[0], (int, float)):
+    if not (axes_of(value) == 2 or (is_ragged_list(value) and len(value))):
         return value
     parts = [as_tensor(name, part) for part in value]
     if len(parts) != side.size:

@@ -1,13 +1,15 @@
 """Ragged batches without padding."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lateops.arguments import as_integers, as_items, as_mask, as_tensor, offsets_of
+from lateops.arguments import as_integers, as_items, as_mask, as_tensor, is_list, offsets_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Packed:
                 raise ValueError(f"offsets must have shape [N + 1], got {list(offsets.shape)}")
             if max_length is None:
                 max_length = max(int(offsets.diff().max()), 0) if offsets.shape[0] > 1 else 0
+        if isinstance(max_length, (np.integer, Tensor)):
+            max_length = operator.index(max_length)
         object.__setattr__(self, "values", values)
         object.__setattr__(self, "offsets", offsets.to(values.device))
         object.__setattr__(self, "max_length", max_length)
@@ -47,9 +51,7 @@ def pack(items: Sequence[Any] | Tensor, mask: Any = None) -> Packed:
 
     Gradients flow back to the input.
     """
-    if isinstance(items, (list, tuple)):
-        if mask is not None:
-            raise ValueError("mask goes with a padded [N, L, D] tensor, not with a list")
+    if mask is None and is_list(items):
         tensors, lengths = as_items("items", items)
         if not tensors:
             raise ValueError("items must hold at least one [length, D] tensor, got an empty list")

@@ -18,6 +18,7 @@ from lateops.problem import (
 
 
 def forward(backend: ModuleType, problem: Problem, for_backward: bool) -> Results:
+    _require_memory(problem)
     if problem.q.values.is_cpu:
         check_contents(problem)
     results = allocate_results(problem, for_backward)
@@ -30,6 +31,7 @@ def backward(
     backend: ModuleType, problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients
 ) -> Gradients:
     """The wanted gradients, given that of the scores, or of the token values if `per_token`."""
+    _require_memory(problem)
     upstream = upstream.contiguous()
     weight_gradient = None
     if problem.options.fold != MAX and not problem.options.per_token:
@@ -47,6 +49,12 @@ def backward(
             *(t.new_zeros(t.shape) if t is not None and w else None for t, w in inputs)
         )
     return gradients if weight_gradient is None else gradients._replace(q_weight=weight_gradient)
+
+
+def _require_memory(problem: Problem) -> None:
+    for name, values in (("q", problem.q.values), ("d", problem.d.values)):
+        if not values.data_ptr() and values.numel():
+            raise ValueError(f"the storage of {name} has been freed, as sharded training does")
 
 
 # A dense fold's score is sum_i w_i term(value_i). Its backends start from the values' gradient.

@@ -1,4 +1,5 @@
-// As much of NVIDIA's driver as Triton's launcher calls. Launches go to a callback, and run nothing.
+// As much of NVIDIA's driver as Triton's launcher calls. Launches go to a callback, and run
+// nothing.
 #include <cstdint>
 
 extern "C" {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lateops import ops
-from lateops.arguments import as_tensor
+from lateops.arguments import as_tensor, is_ragged_list
 
 
 def nonzero_rows(tokens: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def nonzero_rows(tokens: Tensor) -> Tensor:
 
 def host_side(name: str, tokens: Any, mask: Any) -> tuple[Any, Any]:
     """A host's embeddings and mask as lateops takes them. A single item becomes a batch of one."""
-    if isinstance(tokens, (list, tuple)) and (not tokens or getattr(tokens[0], "ndim", 0) == 2):
+    if is_ragged_list(tokens):
         if mask is not None:  # which is as wide as the longest item
             mask = [row[: len(item)] for row, item in zip(mask, tokens, strict=True)]
         return tokens, mask

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lateops.arguments import offsets_of
+from lateops.arguments import axes_of, is_list, offsets_of
 from lateops.layouts import attach, read_side
-from lateops.packed import Packed
 from lateops.padding import compacted
 from lateops.problem import Side, check_offsets
 from lateops.search import codes
@@ -37,8 +36,11 @@ class Tables(NamedTuple):
 
 def batches_of(d: Any, d_mask: Any, d_sign: Any) -> Iterable[Any]:
     """`d` if it is an iterable of batches, or else the one batch that it is."""
-    is_whole = isinstance(d, (Tensor, np.ndarray, Packed, str)) or not isinstance(d, Iterable)
-    if is_whole or (isinstance(d, (list, tuple)) and (not d or getattr(d[0], "ndim", None) == 2)):
+    if is_list(d):
+        is_whole = not len(d) or axes_of(d) in (2, 3)
+    else:
+        is_whole = isinstance(d, (Tensor, np.ndarray, str)) or not isinstance(d, Iterable)
+    if is_whole:
         return [{"d": d, "d_mask": d_mask, "d_sign": d_sign}]
     if d_mask is not None or d_sign is not None:
         raise ValueError(
