@@ -15,6 +15,7 @@ from lateops.backends import cpu
 DTYPES = ("float32", "float16", "bfloat16")
 _FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
+    "avx2_vnni": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f"],
     "avx512_vnni": ["-mavx512f"],
     "avx512_bf16": ["-mavx512f", "-mavx512bf16"],

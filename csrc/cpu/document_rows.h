@@ -37,8 +37,8 @@ struct Span {
   Span(const Side& d, const Item& item) : Span(d, item, 0, item.length) {}
 
   // Blocks are of even size, so that each has the time to prefetch the next.
-  int block_rows() const {
-    return real <= kBlockRows ? real : ceil_div(real, ceil_div(real, kBlockRows));
+  int block_rows(int most) const {
+    return real <= most ? real : ceil_div(real, ceil_div(real, most));
   }
   bool has_holes() const { return real < end - at; }
 };
@@ -57,7 +57,7 @@ class DocumentRows {
   bool take(Span& span, const Span& following) {
     const Side& d = p_.d;
     const Item item = span.item;
-    const int taken = count = span.block_rows();
+    const int taken = count = span.block_rows(most_rows_);
     const char* const first_row = item.rows;
     const int64_t stride = d.row_stride;
     if (span.has_holes()) {
@@ -83,7 +83,7 @@ class DocumentRows {
     code_scales_ = d.scale ? d.scale + item.first_token + span.at - taken : nullptr;
     const Span& next = span.real ? span : following;
     next_ = d.row(next.item, next.at);
-    next_bytes_ = next.block_rows() * words_.row_bytes;
+    next_bytes_ = next.block_rows(most_rows_) * words_.row_bytes;
     if (next.has_holes())
       next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
     for (int n = 0; n < kQueryLinesPerBlock && query_lines_ > 0; ++n, --query_lines_)
@@ -125,7 +125,7 @@ class DocumentRows {
   float scales[whole_vectors(kBlockRows) * kLanes];  // inverse norms
 
  private:
-  static constexpr int kQueryLinesPerBlock = 48;  // more at once would fill the queue of misses
+  static constexpr int kQueryLinesPerBlock = 32;  // more at once would fill the queue of misses
 
   // The next block's bytes are spread evenly over these.
   int steps_of_block(const QueryLanes& lanes, int steps_per_row) const {
@@ -149,6 +149,8 @@ class DocumentRows {
 
   const Problem& p_;
   const Words words_;
+  // Rows are read again for their norms, and should still be in the first cache by then.
+  const int most_rows_ = p_.normalize && words_.row_bytes > 256 ? kBlockRows / 2 : kBlockRows;
   Buffer<Vec> staged_;
   Longs first_addresses_;  // of consecutive rows, from zero
   const char* staged_rows_[kBlockRows];

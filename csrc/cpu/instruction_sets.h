@@ -5,7 +5,9 @@
 
 #include "kernels.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -19,6 +21,7 @@ namespace lateops {
 LATEOPS_DECLARE(avx512_bf16)
 LATEOPS_DECLARE(avx512_vnni)
 LATEOPS_DECLARE(avx512)
+LATEOPS_DECLARE(avx2_vnni)
 LATEOPS_DECLARE(avx2)
 LATEOPS_DECLARE(neon_dotprod)
 LATEOPS_DECLARE(baseline)
@@ -39,6 +42,9 @@ inline std::vector<InstructionSet> supported_instruction_sets() {
     sets.push_back({"avx512_bf16", avx512_bf16::kernels});
   if (has_vnni) sets.push_back({"avx512_vnni", avx512_vnni::kernels});
   if (has_avx512) sets.push_back({"avx512", avx512::kernels});
+  unsigned features = 0, unused;  // Clang has no name for this one before version 19
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (has_avx2 && features & bit_AVXVNNI) sets.push_back({"avx2_vnni", avx2_vnni::kernels});
   if (has_avx2) sets.push_back({"avx2", avx2::kernels});
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon_dotprod", neon_dotprod::kernels});

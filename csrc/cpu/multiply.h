@@ -4,6 +4,7 @@
 
 #include "prefetch.h"
 #include "products.h"
+#include "shuffles.h"
 
 namespace lateops::LATEOPS_ISA {
 

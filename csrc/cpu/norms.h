@@ -3,6 +3,8 @@
 
 #include "prefetch.h"
 #include "rows.h"
+#include "shuffles.h"
+#include "vector_math.h"
 
 namespace lateops::LATEOPS_ISA {
 

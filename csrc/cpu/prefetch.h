@@ -15,7 +15,7 @@ struct Prefetch {
   template <int Lines = 1>
   LATEOPS_INLINE void advance() {
     LATEOPS_UNROLL
-    for (int n = 0; n < Lines; ++n) __builtin_prefetch(next + n * kCacheLine, 0, 2);
+    for (int n = 0; n < Lines; ++n) __builtin_prefetch(next + n * kCacheLine);
     next += step;
   }
 };

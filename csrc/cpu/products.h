@@ -27,7 +27,7 @@ using BFloat16Product = FloatProduct;
 // Codes lie in [-127, 127], so two products fit 16 bits.
 struct Int8Product {
   // Registers that `add` needs besides its operands.
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
   static constexpr int kTemporaries = 1;
 #else
   static constexpr int kTemporaries = 3;
@@ -39,6 +39,10 @@ struct Int8Product {
     // excess. In assembly, since GCC would do the xor on a scalar, which is then slow to broadcast.
     asm("vpxord %1, %0, %0" : "+v"(a) : "v"(Bits{} + 0x80808080));
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#elif defined(__AVXVNNI__)
+    asm("vpxor %1, %0, %0" : "+x"(a) : "x"(Bits{} + 0x80808080));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
 #elif defined(__AVX512F__)
     const __m512i x = __m512i(a), y = __m512i(b);

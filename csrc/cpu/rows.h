@@ -2,40 +2,9 @@
 // vectors.
 #pragma once
 
-#include "simd.h"
+#include "elements.h"
 
 namespace lateops::LATEOPS_ISA {
-
-struct Float32 {
-  using Stored = Vec;
-  static LATEOPS_INLINE Vec decode(Vec x) { return x; }
-  static LATEOPS_INLINE Vec encode(Vec x) { return x; }
-};
-
-struct Float16 {
-  using Stored = Halves;
-  static LATEOPS_INLINE Vec decode(Halves x) { return from_float16(x); }
-  static LATEOPS_INLINE Halves encode(Vec x) { return to_float16(x); }
-};
-
-struct BFloat16 {
-  using Stored = Halves;
-  static LATEOPS_INLINE Vec decode(Halves x) { return Vec(widen(x) << 16); }
-  static LATEOPS_INLINE Halves encode(Vec x) {
-    const Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
-    return __builtin_convertvector(x != x ? 0x7fc0 : nearest_even, Halves);
-  }
-};
-
-template <class Element>
-constexpr int kElementBytes = sizeof(typename Element::Stored) / kLanes;
-
-template <class Body>
-LATEOPS_INLINE auto with_element(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat16) return body(Float16{});
-  if (dtype == Dtype::kBFloat16) return body(BFloat16{});
-  return body(Float32{});
-}
 
 // Gives one vector of any row as floats: `bytes` of it, from byte `at` on.
 template <class Element, bool IsWhole>

@@ -1,9 +1,30 @@
-// exp2 and log on vectors, to about two units in the last place. Both keep NaN.
+// sqrt, exp2 and log on vectors, to about two units in the last place. All keep NaN.
 #pragma once
 
 #include "simd.h"
 
 namespace lateops::LATEOPS_ISA {
+
+// Far-off kernels give subnormal slopes, on which x86 chips are up to a hundred times slower.
+struct FlushSubnormals {
+#ifdef __SSE2__
+  const unsigned before = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+#endif
+};
+
+LATEOPS_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  LATEOPS_UNROLL
+  for (int n = 0; n < kLanes; ++n) x[n] = __builtin_sqrtf(x[n]);
+  return x;
+#endif
+}
 
 // Powers of two below this become 0, so that no subnormal is ever made.
 constexpr float kLowest = -125.0f;
