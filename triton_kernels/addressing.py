@@ -59,10 +59,8 @@ def load_rows(
     PLAN: tl.constexpr,
 ) -> tl.tensor:
     """Zeros stand in for rows that are not wanted, and for columns past D."""
-    rows, inside = (
-        side.rows + (starts * PLAN.alignment)[:, None],
-        wanted[:, None] & (columns < PLAN.dim)[None, :],
-    )
+    rows = side.rows + (starts * PLAN.alignment)[:, None]
+    inside = wanted[:, None] & (columns < PLAN.dim)[None, :]
     if side.rows.dtype.element_ty == tl.uint8:  # sign bits
         bits = tl.load(rows + columns[None, :] // 8, inside, 0).to(tl.int32) >> columns[None, :] % 8
         loaded = tl.where(inside, (bits & 1) * 2 - 1, 0).to(tl.int8)
@@ -122,15 +120,8 @@ def query_tile(
     listed = (rows // span < size(pairing.queries_per_tile)) & (queries < size(q.items))
     real = are_real(q, token, positions, listed & (positions < length))
     has_entry = listed & (positions < size(q.length))
-    return (
-        queries,
-        positions,
-        row_starts(q, start, positions),
-        token + positions,
-        has_entry,
-        real,
-        valid,
-    )
+    starts = row_starts(q, start, positions)
+    return queries, positions, starts, token + positions, has_entry, real, valid
 
 
 @triton.jit

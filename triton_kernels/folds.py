@@ -260,9 +260,8 @@ def _counts_slopes(
     PLAN: tl.constexpr,
 ) -> tl.tuple:
     by_mu, by_sigma = parameters
-    s = _larger(
-        s, -1e18
-    )  # far enough for a height of zero, whose product with the distance is zero
+    # Not -inf, whose product with its height of zero would be NaN.
+    s = _larger(s, -1e18)
     slopes = tl.zeros_like(s)
     for k in range(PLAN.width):
         height, distance, inverse = _kernel(s, k, settings)

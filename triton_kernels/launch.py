@@ -100,17 +100,8 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
     alignment = math.gcd(dim, *q_strides, *d_strides, 16 // element_bytes)
     aligned = math.gcd(alignment * element_bytes, values.data_ptr(), d.values.data_ptr()) == 16
     narrow = q.length * (1 if listed else queries) <= tiles.NARROW_ROWS
-    tile = choose(
-        chip,
-        Work(
-            element_bytes,
-            dim,
-            aligned,
-            options.normalize,
-            FOLDS[options.fold].slopes is not None,
-            narrow,
-        ),
-    )
+    dense = FOLDS[options.fold].slopes is not None
+    tile = choose(chip, Work(element_bytes, dim, aligned, options.normalize, dense, narrow))
 
     span = min(max(q.length, 1), tile.rows)
     most_queries = 1 if listed else tiles.QUERIES_PER_TILE
@@ -190,7 +181,8 @@ def backward(problem: Problem, results: Results, upstream: Tensor, wanted: Gradi
 def _gradient_depth(problem: Problem) -> tuple[int, int]:
     """The columns that one program sums, and how many programs cover D."""
     dim = problem.q.values.shape[-1]
-    return tiles.gradient_depth(dim), _ceil_div(dim, tiles.gradient_depth(dim))
+    depth = tiles.gradient_depth(dim)
+    return depth, _ceil_div(dim, depth)
 
 
 def _finish(side: Side, rows_of: SideArguments, sums: Tensor, out: Outputs, plan: Plan) -> None:
@@ -234,11 +226,8 @@ def _dense_query_gradient(
     problem: Problem, launch: Launch, saved: Saved, gradient: Tensor | None, wants_kernels: bool
 ) -> Tensor | None:
     """Fills `gradient`, and returns that of mu and sigma as `[2, K]` if it is wanted."""
-    plan, (depth, depth_blocks), new = (
-        launch.plan,
-        _gradient_depth(problem),
-        saved.upstream.new_empty,
-    )
+    plan, new = launch.plan, saved.upstream.new_empty
+    depth, depth_blocks = _gradient_depth(problem)
     sums = None if gradient is None else new(launch.slices, *gradient.shape)
     kernels = new(launch.programs, 2, plan.padded_width.value) if wants_kernels else None
     policy = FOLDS[problem.options.fold]

@@ -1,6 +1,5 @@
 // One thread's part in the backward pass of the smooth folds. Similarities are computed again,
-// turned into slopes, and multiplied by each side's rows to give the other's gradient, all in one
-// pass.
+// turned into slopes, and multiplied by each side's rows to give the other's gradient.
 #pragma once
 
 #include "document_gradient.h"

@@ -67,8 +67,7 @@ class DocumentRows {
       span.at = position;
       for (int r = 0; r < taken; ++r) rows[r] = first_row + positions[r] * stride;
     } else {
-      // By whole vectors, past the block's end: for int8 rows scalar loops would be a tenth of the
-      // time.
+      // By whole vectors, past the block's end: scalar loops would be a tenth of an int8 scan.
       const int at = span.at;
       for (int r = 0; r < taken; r += kLanes) store(positions + r, lane_numbers() + (at + r));
       Longs addresses = first_addresses_ + uintptr_t(first_row + at * stride);

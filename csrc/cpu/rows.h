@@ -1,5 +1,4 @@
-// Reading and writing one token's row in any dtype. A float row is padded with zeros to whole
-// vectors.
+// Reads and writes one token's row in any dtype. As floats it is whole vectors, padded with zeros.
 #pragma once
 
 #include "elements.h"

@@ -86,8 +86,7 @@ LATEOPS_DEVICE void add_slope_product(float (&sums)[2][2][4], const char* slopes
   }
 }
 
-// Stores the slopes of a tile, each times its streamed row's scale. Bit r of `real_rows` is for row
-// r.
+// Stores a tile's slopes, each times its streamed row's scale. Bit r of `real_rows` is for row r.
 template <bool OwnsQuery, class Fold>
 LATEOPS_DEVICE void store_slopes(const DenseArguments& a, const Fold& fold,
                                  const Similarities<Narrow>& tile, int64_t pair, int first_row,
@@ -116,8 +115,7 @@ LATEOPS_DEVICE void store_slopes(const DenseArguments& a, const Fold& fold,
   }
 }
 
-// The pipeline's stages, two slabs of slopes, the held rows, and each warp's sums for the
-// parameters.
+// The pipeline's stages, two slabs of slopes, the held rows, and each warp's parameter sums.
 LATEOPS_INLINE int dense_shared_bytes(const Problem& p) {
   return kPipelineBytes + (2 + slab_count(p.dim)) * Narrow::kSlabBytes +
          kWarps * 2 * p.width * sizeof(float);

@@ -5,8 +5,7 @@
 
 namespace lateops::cuda {
 
-// Each warp has 32 held rows. `WarpsDown` warps lie down the rows, and the rest share a tile's
-// columns.
+// Each warp has 32 held rows. `WarpsDown` warps lie down the rows; the rest share the columns.
 template <int WarpsDown>
 struct Shape {
   static constexpr int kWarpsAcross = kWarps / WarpsDown;

@@ -25,8 +25,7 @@ LATEOPS_DEVICE float minus_infinity() { return as_float(0xff800000); }
 
 LATEOPS_DEVICE int lane() { return thread_index() % 32; }
 LATEOPS_DEVICE int warp() { return thread_index() / 32; }
-// In a matrix fragment, the four lanes of quad g hold row g, and the tth of them columns 2t, 2t
-// + 1.
+// In a matrix fragment, quad g's four lanes hold row g, and the tth has columns 2t and 2t + 1.
 LATEOPS_DEVICE int quad() { return lane() / 4; }
 LATEOPS_DEVICE int place_in_quad() { return lane() % 4; }
 
@@ -38,8 +37,7 @@ LATEOPS_DEVICE float sum_across(float x) {
   return x;
 }
 
-// Each lane brings four structs of floats. The tth lane of a quad gets the quad's tth ones,
-// combined.
+// Each lane brings four structs of floats. A quad's tth lane gets its tth ones, combined.
 template <class T, class Combine>
 LATEOPS_DEVICE T scatter_over_quad(const T (&values)[4], Combine combine) {
   // Floats are selected one by one: selecting between structs would put them on the stack.

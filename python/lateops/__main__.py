@@ -49,15 +49,8 @@ def _mismatches(backend: str, device: str, dtype: torch.dtype) -> list[str]:
 def _check_backend(name: str) -> bool:
     backend = COMPILED[name]
     device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
-    reason = backend.MISSING
-    if (
-        not reason
-        and device == "cpu"
-        and name != "cpu"
-        and not (name == "triton" and triton.INTERPRETED)
-    ):
-        reason = "torch finds no GPU"
-    if reason:
+    runs_here = device == "cuda" or name == "cpu" or (name == "triton" and triton.INTERPRETED)
+    if reason := backend.MISSING or (None if runs_here else "torch finds no GPU"):
         print(f"{name}: not usable: {reason}")
         return True
     passed = True

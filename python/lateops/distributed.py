@@ -111,6 +111,5 @@ def maxsim(
     documents, first = Packed(rows, offsets, max(lengths)), sum(sizes[: dist.get_rank(group)])
     if q_sign is None:
         return ops.maxsim(q, documents, q_mask, **options), first
-    return ops.signed_maxsim(
-        q, documents, q_mask, q_sign=q_sign, d_sign=all_signs[0], **options
-    ), first
+    options |= {"q_sign": q_sign, "d_sign": all_signs[0]}
+    return ops.signed_maxsim(q, documents, q_mask, **options), first

@@ -48,13 +48,8 @@ def _entries(x: Any) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
     if x.ndim != 2 or x.is_complex():
         raise ValueError(f"x must be a real matrix [N, V], got {x.dtype} {list(x.shape)}")
     x = x.to_sparse_coo().coalesce()
-    weights = x.values()
-    return (
-        x.indices()[0],
-        x.indices()[1],
-        weights if weights.is_floating_point() else weights.float(),
-        x.shape,
-    )
+    (rows, columns), weights = x.indices(), x.values()
+    return rows, columns, weights if weights.is_floating_point() else weights.float(), x.shape
 
 
 def _tokens(terms: Tensor, vocabulary: int, for_documents: bool) -> Tensor:
@@ -113,10 +108,8 @@ def encode_clauses(
     tokens = _tokens(torch.tensor(terms, dtype=torch.int64), vocabulary, False).float()
     packed = Packed(tokens, offsets_of(lengths), max(lengths, default=0))
     real = torch.arange(packed.max_length) < as_int64([0, *lengths])[1:, None]
-    weight, clause = (
-        torch.zeros(real.shape, dtype=torch.float64),
-        torch.zeros(real.shape, dtype=torch.int64),
-    )
+    weight = torch.zeros(real.shape, dtype=torch.float64)
+    clause = torch.zeros(real.shape, dtype=torch.int64)
     weight[real], clause[real] = weight.new_tensor(weights), clause.new_tensor(numbers)
     return Clauses(packed, weight, clause)
 

@@ -23,9 +23,8 @@ def to_sign_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
 def decoded(codes: Tensor, scales: Tensor, dim: int) -> Tensor:
     """The float32 rows that codes of either kind stand for."""
     if codes.dtype is torch.uint8:
-        codes = (codes[..., None] >> _shifts(codes.device) & 1).flatten(-2)[
-            ..., :dim
-        ].float() * 2 - 1
+        bits = (codes[..., None] >> _shifts(codes.device) & 1).flatten(-2)
+        codes = bits[..., :dim].float() * 2 - 1
     return codes * scales[..., None]
 
 

@@ -66,16 +66,12 @@ class Scanner:
         else:
             # Only tokens within twice the error of the best can win. Measured in that margin, they
             # lie within 1 of it, which is what the fold looks for.
-            margins = (2 * (slopes[0] * reach[0].max() + slopes[1] * reach[1].max())).clamp_(
-                min=UNDERFLOW
-            )
+            errors = slopes[0] * reach[0].max() + slopes[1] * reach[1].max()
+            margins = (2 * errors).clamp_(min=UNDERFLOW)
             in_margins = q._replace(scale=self.q.scale / margins, weight=q.weight * margins)
             problem = pairing(in_margins, d, None, CEILING)
-            estimates, weighted = (
-                passes.forward(self.backend, problem, False).scores,
-                slopes * q.weight.abs(),
-            )
-            reach = reach * reach[2]
+            estimates = passes.forward(self.backend, problem, False).scores
+            weighted, reach = slopes * q.weight.abs(), reach * reach[2]
         for slope, size in zip(weighted, reach, strict=False):
             estimates.addcmul_(padded(q, slope).sum(1, keepdim=True), size)
         return estimates.add_(UNDERFLOW * q.length)
