@@ -52,7 +52,7 @@ def pack(items: Sequence[Any] | Tensor, mask: Any = None) -> Packed:
     Gradients flow back to the input.
     """
     if mask is None and is_list(items):
-        tensors, lengths = as_items("items", items)
+        tensors, lengths = as_items("items", list(items))
         if not tensors:
             raise ValueError("items must hold at least one [length, D] tensor, got an empty list")
         return Packed(torch.cat(tensors), offsets_of(lengths), max(lengths))
