@@ -102,6 +102,13 @@ def test_hoppers_inner_loop_stays_lean(compile_for, case, trains, folds_per_simi
     assert 1 <= kernel["loop_folds"] / 32 <= folds_per_similarity, kernel
 
 
+def test_the_sparse_document_gradient_is_pipelined_and_fits_three_times(compile_for):
+    _, kernel, _ = compile_for("sm_90", (BATCH, True))
+    assert kernel["name"] == "document_kernel" and kernel["async_copies"], kernel
+    assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 3, kernel
+    assert kernel["loop_length"] <= 480, kernel
+
+
 def test_reranking_streams_documents_in_wide_asynchronous_copies(compile_for):
     for case in (replace(BATCH, queries=1), replace(PLAIN, pairing="candidates", d_form="packed")):
         (kernel,) = compile_for("sm_90", (case, False))

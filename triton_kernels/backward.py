@@ -165,7 +165,8 @@ def document_kernel(
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size(d.length), PLAN.columns)
     document = program // blocks
     start, token, length, _ = locate(d, document)
-    d_positions = (program % blocks).to(tl.int32) * PLAN.columns + tl.arange(0, PLAN.columns)
+    first_position = (program % blocks).to(tl.int32) * PLAN.columns
+    d_positions = first_position + tl.arange(0, PLAN.columns)
     d_starts, d_tokens = row_starts(d, start, d_positions), token + d_positions
     d_real = are_real(d, token, d_positions, d_positions < length)
     columns = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
@@ -195,9 +196,12 @@ def document_kernel(
         pairs = pair + (queries - first_query) * slots
         entries = pairs * size(q.length) + positions
         if fold.slopes is None:
+            # Most query tokens won in another block, and their rows need not be loaded.
+            winners = _load_winners(saved, entries, real) - first_position
+            real = (winners >= 0) & (winners < tl.minimum(length - first_position, PLAN.columns))
             factors = weighted(q, tokens, real, tl.load(saved.upstream + pairs, real, 0.0))
             factors *= row_scales(q, starts, real, PLAN)
-            won = d_positions[:, None] == _load_winners(saved, entries, real)[None, :]
+            won = tl.arange(0, PLAN.columns)[:, None] == winners[None, :]
             weights = tl.where(won, factors[None, :], 0.0)
         else:
             held = hold_queries(q, starts, real, PLAN)

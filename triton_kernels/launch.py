@@ -198,8 +198,11 @@ def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outp
     sums = None if depth_blocks == 1 else saved.upstream.new_empty(1, *d.values.shape)
     grid = (d.size * _ceil_div(d.length, plan.columns.value), depth_blocks)
     policy, pairs = FOLDS[problem.options.fold], pairs_by_document(problem)
+    # A masked query token has no winner, so the max need not wait for the mask.
+    q = launch.q._replace(mask=None) if problem.options.fold == MAX else launch.q
     document_kernel[grid](
-        *launch[:3],
+        q,
+        *launch[1:3],
         policy,
         launch.settings,
         saved,

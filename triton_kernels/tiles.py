@@ -66,6 +66,8 @@ def forward_tile(chip: Chip, work: Work) -> Tile:
 
 def backward_tile(chip: Chip, work: Work) -> Tile:
     if work.is_light:  # each warp repeats the addressing, so four do half the work of eight
+        if chip.capability == 90:  # with 168 registers, three programs share a multiprocessor
+            return Tile(32, 64, _depth(work), 4, 3, 168)
         return Tile(32, 64, _depth(work), 4, 1)
     columns = 32 if work.dense else 64
     if chip.capability:  # left to itself, ptxas sometimes spills to get down to 128 registers

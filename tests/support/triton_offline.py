@@ -84,7 +84,9 @@ def describe(kernel):
         "stack": int(re.search(stack, usage)[1]),
         "matrix": matrix and matrix[0],
         "loop_folds": sum(op.startswith(("FMNMX", "FSEL", "FSETP")) for op in loop),
+        "loop_length": len(loop),
         "keeps_nan": "max.NaN" in code,
+        "async_copies": "LDGSTS" in " ".join(loop),
         "wide_copies": bool(re.search(r"cp\.async\.cg.*0x10", code))
         and "ld.global.b16" not in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|global_atomic", code)),
