@@ -1,13 +1,14 @@
 """Runs one workload on every contender: results checked first, then timed side by side."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from ceilings import multiplying, reading
 from contenders import Call, Contender
-from timing import in_turn, peak_bytes, race, seconds
+from timing import in_turn, memory_cap, peak_bytes, race, seconds
 from torch import Tensor
 from workloads import Data, Workload, make_data
 
@@ -124,8 +125,9 @@ def compare(
     calls, rows = {}, dict[str, dict[str, Any]]()
     for name, contender in contenders.items():
         try:
-            if prepared := _prepare(name, contender, work, copies, expected):
-                calls[name], rows[name] = prepared
+            with memory_cap() if device == "cpu" else nullcontext():
+                if prepared := _prepare(name, contender, work, copies, expected):
+                    calls[name], rows[name] = prepared
         except Exception as error:
             if name == "lateops":
                 raise

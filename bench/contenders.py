@@ -47,15 +47,7 @@ def _on_padded(function: Callable[..., Tensor], work: Workload, data: Data, *mor
     return pad_and_score
 
 
-def _require_room(work: Workload, data: Data) -> None:
-    """On the CPU, running out of memory would kill the process rather than raise."""
-    count = data.q.shape[0] * data.q.shape[1] * data.d.shape[-3] * data.d.shape[-2]
-    if data.q.is_cpu and count * (33 if work.op.startswith("kernel") else 2) * 4 > 12e9:
-        raise MemoryError("the similarities would not fit")
-
-
 def eager(work: Workload, data: Data) -> Iterator[Call]:
-    _require_room(work, data)
     yield _on_padded(plain_torch.eager, work, data)
 
 
@@ -66,7 +58,6 @@ def chunked(work: Workload, data: Data) -> Iterator[Call]:
 
 
 def compiled(work: Workload, data: Data) -> Iterator[Call]:
-    _require_room(work, data)
     yield _on_padded(torch.compile(plain_torch.eager, dynamic=False), work, data)
 
 

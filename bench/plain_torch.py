@@ -1,5 +1,7 @@
 """The ops as people write them in torch: the eager, chunked and compiled peers."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ def eager(op: str, q: Tensor, d: Tensor, d_mask: Tensor | None, extra: dict[str,
     return fold(op, s, d_mask, extra)
 
 
-def chunked(
+def _chunks(
     op: str,
     q: Tensor,
     d: Tensor,
@@ -52,11 +54,10 @@ def chunked(
     extra: dict[str, Any],
     elements: int,
     documents_first: bool,
-) -> Tensor:
+) -> Iterator[Tensor]:
     """One matmul per chunk of about `elements` similarities, in either operand order."""
     q, grouped = _prepared(op, q, extra), d.ndim == 4
     step = max(elements // (q.shape[1] * d.shape[-2] * (d.shape[1] if grouped else len(q))), 1)
-    parts = []
     for n, rows in enumerate(d.split(step)):
         part = slice(n * step, (n + 1) * step)
         mask, own = None if d_mask is None else d_mask[part], dict(extra)
@@ -74,5 +75,17 @@ def chunked(
             s = (rows @ queries.flatten(0, 1).T).unflatten(2, q.shape[:2]).permute(2, 0, 1, 3)
         else:
             s = (queries @ rows.flatten(0, 1).T).unflatten(2, rows.shape[:2]).transpose(1, 2)
-        parts.append(fold(op, s, mask, own, -2 if documents_first else -1))
-    return torch.cat(parts, 0 if grouped else 1)
+        yield fold(op, s, mask, own, -2 if documents_first else -1)
+
+
+def chunked(op: str, q: Tensor, d: Tensor, *rest: Any) -> Tensor:
+    parts, axis = _chunks(op, q, d, *rest), 0 if d.ndim == 4 else 1
+    if q.requires_grad:
+        return torch.cat(list(parts), axis)
+    # Small results kept between large temporaries fragment the heap, and nothing is reused.
+    first = next(parts)
+    scores = first.new_empty(len(q), d.shape[-3], *first.shape[2:])
+    places = scores.split(first.shape[axis], axis)
+    for place, part in zip(places, chain([first], parts), strict=True):
+        place.copy_(part)
+    return scores

@@ -3,9 +3,11 @@
 import ctypes
 import itertools
 import re
+import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +58,20 @@ def race(calls: dict[str, Call], device: str, budget: float) -> dict[str, dict[s
     return found
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+def resident_bytes(field: str = "VmRSS", table: str = "/proc/self/status") -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(table).read_text())[0])
+
+
+@contextmanager
+def memory_cap() -> Iterator[None]:
+    """Wanting too much memory raises an exception in here, where Linux would kill the process."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    room = resident_bytes("MemAvailable", "/proc/meminfo") * 3 // 4
+    resource.setrlimit(resource.RLIMIT_DATA, (resident_bytes("VmData") + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def peak_bytes(call: Call, device: str) -> int:

@@ -95,6 +95,22 @@ def test_the_benchmark_reports_every_peer(run, tmp_path):
     assert all(row["contenders"][name]["ms"] > 0 for name in ("lateops", "eager", "chunked"))
 
 
+def test_a_peer_that_runs_out_of_memory_is_a_row():
+    import contenders
+    from compare import compare
+    from timing import resident_bytes
+    from workloads import Workload
+
+    def greedy(work, data):
+        # Untouched, so that without the cap it is granted and harms nothing.
+        torch.empty(resident_bytes("MemAvailable", "/proc/meminfo") * 9 // 10, dtype=torch.uint8)
+        yield from contenders.eager(work, data)
+
+    runners = {"lateops": contenders.for_device("cpu")["lateops"], "greedy": greedy}
+    row = compare(Workload("toy", (1, 2, 4, 8), dim=16), runners, "cpu", None, 0)
+    assert "RuntimeError" in row["contenders"]["greedy"]["failed"]
+
+
 def test_the_tile_sweep_times_the_chosen_tile_and_others(capsys):
     pytest.importorskip("triton")
     from sweep import sweep
