@@ -66,9 +66,8 @@ def _prepare(
     first = seconds(lambda: _verify(name, work, by_copy[0][0](), expected), device)
     best = settings[0]
     if len(settings) > 1:
-        best = min(
-            settings, key=lambda call: min(seconds(call, device) for _ in range(1 + (first < 0.5)))
-        )
+        laps = [[seconds(call, device) for call in settings] for _ in range(1 + 3 * (first < 0.5))]
+        best = settings[int(torch.tensor(laps).amin(0).argmin())]
         _verify(name, work, by_copy[0][settings.index(best)](), expected)
     return best, {"first_ms": first * 1e3, "peak_mb": peak_bytes(best, device) / 1e6}
 
