@@ -129,8 +129,8 @@ class DocumentRows {
   // The next block's bytes are spread evenly over these.
   int steps_of_block(const QueryLanes& lanes, int steps_per_row) const {
     const Panel first = lanes.panels[0], last = lanes.panels[lanes.panel_count - 1];
-    return ceil_div(count, tile_rows(first.width)) * lanes.steps(first) * (lanes.panel_count - 1) +
-           ceil_div(count, tile_rows(last.width)) * lanes.steps(last) +
+    return ceil_div(count, tile_rows(first.held)) * lanes.steps(first) * (lanes.panel_count - 1) +
+           ceil_div(count, tile_rows(last.held)) * lanes.steps(last) +
            (p_.normalize ? norm_steps(count, p_.dim) : 0) + lanes.vectors() * count * steps_per_row;
   }
 

@@ -32,7 +32,8 @@ struct Operands {
 };
 
 // Operands with no gaps, whose strides then take no registers. A step multiplies `Words` words of a
-// row: with more than one, each token of the panel has that many lanes, which are added at the end.
+// row: with more than one, each token of the panel has that many lanes, which are added at the end
+// to give one vector.
 template <int Words>
 struct Dense {
   static constexpr int kWords = Words;
@@ -74,14 +75,14 @@ void multiply_tile(const Operands& o, int first_row, int first_step, Prefetch& p
   prefetch = ahead;
 
   const bool accumulate = o.accumulate || first_step > 0;
-  Sums* out = reinterpret_cast<Sums*>(o.out) + first_row * stride;
+  constexpr int kResults = ceil_div(Vectors, Layout::kWords);
+  const int64_t out_stride = Layout::stride(o, kResults);
+  Sums* out = reinterpret_cast<Sums*>(o.out) + first_row * out_stride;
   LATEOPS_UNROLL
-  for (int r = 0; r < Rows; ++r, out += stride) {
+  for (int r = 0; r < Rows; ++r, out += out_stride) {
     LATEOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      Sums sum = sums[r][v];
-      LATEOPS_UNROLL
-      for (int n = 1; n < Layout::kWords; n *= 2) sum = add_neighbours(sum, Sums{});
+    for (int v = 0; v < kResults; ++v) {
+      const Sums sum = sum_runs<Layout::kWords, Vectors>(sums[r] + v);
       out[v] = accumulate ? out[v] + sum : sum;
     }
   }
@@ -112,14 +113,15 @@ void multiply(const Operands& o, int rows, int vectors, Prefetch& prefetch) {
 // Vectors that are multiplied together.
 struct Panel {
   int first, width;
-  int words = 1;  // per step; a panel with more is one vector wide
+  // A panel with more than one word per step is one vector wide, but is held in up to words - 1.
+  int words = 1, held = width;
 };
 
 template <class Product>
 void multiply_panel(const Operands& o, int rows, Panel panel, Prefetch& prefetch) {
   if (panel.words == 1) multiply<Product, Dense<1>>(o, rows, panel.width, prefetch);
   else if (panel.words == 2) multiply<Product, Dense<2>, 1>(o, rows, 1, prefetch);
-  else multiply<Product, Dense<4>, 1>(o, rows, 1, prefetch);
+  else multiply<Product, Dense<4>, 3>(o, rows, panel.held, prefetch);
 }
 
 // Calls body(panel) for panels of even width that cover `vectors`.

@@ -53,7 +53,7 @@ void inverse_norms(const char* const* rows, int count, int dim, float* out, Pref
     LATEOPS_UNROLL
     for (int r = 0; r < kLanes; r += kNormRows)
       if (r < count) sum_squares<Element>(rows + r, count - r, dim, squares + r, ahead);
-    const Vec norms = max(splat(kNormFloor), sqrt(sum_lanes_of_each(squares)));
+    const Vec norms = max(splat(kNormFloor), sqrt(sum_runs<kLanes>(squares)));
     store(out, lane_numbers() < count ? 1 / norms : Vec{});
   }
   prefetch = ahead;

@@ -84,16 +84,16 @@ class QueryLanes {
   // As [step][vector].
   Vec* words_of_panel(Panel panel) const { return panel_words_ + panel.first * words_.count; }
 
-  // A last vector that is at most half full gives each token several lanes, and takes fewer steps.
+  // A last vector that is partly empty gives each token several lanes, and takes fewer products.
   // That changes the order of the sums. Search mixes all pairs with candidates and must give
   // duplicates equal scores, so with several queries neither of those does it.
   void divide_into_panels() {
     const bool may_share = p_.q.count == 1 || (p_.listed && !p_.candidates);
     const int last = count - (vectors() - 1) * kLanes;
-    int words = may_share ? 4 : 1;
-    while (last * words > kLanes || words_.count % words) words /= 2;
+    int words = !may_share ? 1 : whole_vectors(last * 4) == 2 ? 2 : 4;
+    while (words > 1 && (whole_vectors(last * words) == words || words_.count % words)) words /= 2;
     for_each_panel(vectors() - (words > 1), [&](Panel panel) { panels[panel_count++] = panel; });
-    if (words > 1) panels[panel_count++] = {vectors() - 1, 1, words};
+    if (words > 1) panels[panel_count++] = {vectors() - 1, 1, words, whole_vectors(last * words)};
   }
 
   void fill(Panel panel) {
@@ -102,8 +102,8 @@ class QueryLanes {
       for (int n = 0; n < real; ++n)
         words_.stage_query(rows[first + n], p_.dim, staged_ + n * words_.vectors());
       if (panel.words == 1) transpose_staged(real, words_of_panel(panel) + v, panel.width);
-      else if (panel.words == 2) interleave_staged<2>(real, words_of_panel(panel));
-      else interleave_staged<4>(real, words_of_panel(panel));
+      else if (panel.words == 2) interleave_staged<2>(real, words_of_panel(panel), panel.held);
+      else interleave_staged<4>(real, words_of_panel(panel), panel.held);
     }
   }
 
@@ -118,14 +118,14 @@ class QueryLanes {
   }
 
   template <int Words>
-  void interleave_staged(int real, Vec* to) const {
+  void interleave_staged(int real, Vec* to, int stride) const {
     const int steps = words_.count / Words;
-    std::memset(to, 0, steps * sizeof(Vec));
+    std::memset(to, 0, steps * stride * sizeof(Vec));
     for (int n = 0; n < real; ++n) {
       const char* row = reinterpret_cast<const char*>(staged_ + n * words_.vectors());
       char* lanes = reinterpret_cast<char*>(to) + n * 4 * Words;
       for (int step = 0; step < steps; ++step)
-        std::memcpy(lanes + step * sizeof(Vec), row + step * 4 * Words, 4 * Words);
+        std::memcpy(lanes + step * stride * sizeof(Vec), row + step * 4 * Words, 4 * Words);
     }
   }
 

@@ -33,13 +33,16 @@ LATEOPS_INLINE T add_neighbours(T a, T b) {
          T(shuffle(Vec(a), Vec(b), [](int n) { return 2 * n + 1; }));
 }
 
-// Lane n is the sum of vector n's lanes.
-template <int Count = kLanes>
-LATEOPS_INLINE Vec sum_lanes_of_each(const Vec* vectors) {
-  if constexpr (Count == 1) return *vectors;
+// Lane n is the sum of the nth run of lanes, in `Run` vectors laid end to end. Those past the
+// first `Given` count as zeros.
+template <int Run, int Given = Run, class T>
+LATEOPS_INLINE T sum_runs(const T* vectors) {
+  constexpr int kHalf = Run / 2;
+  if constexpr (Run == 1) return *vectors;
+  else if constexpr (Given <= kHalf) return add_neighbours(sum_runs<kHalf, Given>(vectors), T{});
   else
-    return add_neighbours(sum_lanes_of_each<Count / 2>(vectors),
-                          sum_lanes_of_each<Count / 2>(vectors + Count / 2));
+    return add_neighbours(sum_runs<kHalf>(vectors),
+                          sum_runs<kHalf, Given - kHalf>(vectors + kHalf));
 }
 
 // A square transpose, as log2(kLanes) perfect shuffles.
