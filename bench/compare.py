@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -130,7 +131,7 @@ def compare(
         except Exception as error:
             if name == "lateops":
                 raise
-            rows[name] = {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"}
+            rows[name] = {"failed": f"{type(error).__name__}: {shorten(str(error), 140)}"}
     timings, floor = _race_with_floor(calls, work, data, ceilings, budget)
     for name, timing in timings.items():
         rows[name] |= timing
