@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from ceilings import multiplying, reading
 from contenders import Call, Contender
-from timing import in_turn, memory_cap, peak_bytes, race, seconds
+from timing import available_bytes, in_turn, memory_cap, peak_bytes, race, seconds
 from torch import Tensor
 from workloads import Data, Workload, make_data
 
@@ -68,8 +68,9 @@ def _prepare(
     best = settings[0]
     if len(settings) > 1:
         laps = [[seconds(call, device) for call in settings] for _ in range(1 + 3 * (first < 0.5))]
-        best = settings[int(torch.tensor(laps).amin(0).argmin())]
-        _verify(name, work, by_copy[0][settings.index(best)](), expected)
+        fastest = int(torch.tensor(laps).amin(0).argmin())
+        best = settings[fastest]
+        _verify(name, work, by_copy[0][fastest](), expected)
     return best, {"first_ms": first * 1e3, "peak_mb": peak_bytes(best, device) / 1e6}
 
 
@@ -125,7 +126,7 @@ def compare(
     calls, rows = {}, dict[str, dict[str, Any]]()
     for name, contender in contenders.items():
         try:
-            with memory_cap() if device == "cpu" else nullcontext():
+            with memory_cap(available_bytes() * 3 // 4) if device == "cpu" else nullcontext():
                 if prepared := _prepare(name, contender, work, copies, expected):
                     calls[name], rows[name] = prepared
         except Exception as error:

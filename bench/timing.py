@@ -62,16 +62,19 @@ def resident_bytes(field: str = "VmRSS", table: str = "/proc/self/status") -> in
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(table).read_text())[0])
 
 
+def available_bytes() -> int:
+    return resident_bytes("MemAvailable", "/proc/meminfo")
+
+
 @contextmanager
-def memory_cap() -> Iterator[None]:
+def memory_cap(room: int) -> Iterator[None]:
     """Wanting too much memory raises an exception in here, where Linux would kill the process."""
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    room = resident_bytes("MemAvailable", "/proc/meminfo") * 3 // 4
-    resource.setrlimit(resource.RLIMIT_DATA, (resident_bytes("VmData") + room, before[1]))
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (resident_bytes("VmSize") + room, before[1]))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def peak_bytes(call: Call, device: str) -> int:

@@ -98,12 +98,12 @@ def test_the_benchmark_reports_every_peer(run, tmp_path):
 def test_a_peer_that_runs_out_of_memory_is_a_row():
     import contenders
     from compare import compare
-    from timing import resident_bytes
+    from timing import available_bytes
     from workloads import Workload
 
     def greedy(work, data):
         # Untouched, so that without the cap it is granted and harms nothing.
-        torch.empty(resident_bytes("MemAvailable", "/proc/meminfo") * 9 // 10, dtype=torch.uint8)
+        torch.empty(available_bytes() * 9 // 10, dtype=torch.uint8)
         yield from contenders.eager(work, data)
 
     runners = {"lateops": contenders.for_device("cpu")["lateops"], "greedy": greedy}

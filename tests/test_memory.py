@@ -2,12 +2,11 @@
 
 import ctypes
 import mmap
-import resource
 
 import pytest
 import torch
 from support.processes import fresh_process
-from timing import peak_bytes, resident_bytes
+from timing import memory_cap, peak_bytes, resident_bytes
 
 import lateops
 
@@ -104,14 +103,11 @@ def under_a_cap(name):
         "scratch": scratch,
     }[name]
     lateops.maxsim(ones(64, 64, 64), ones(64, 64, 64))  # starts the threads
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (resident_bytes("VmSize") + 300 * MB, before[1]))
     try:
-        return call()
+        with memory_cap(300 * MB):
+            return call()
     except (ValueError, MemoryError, RuntimeError) as error:
         return f"{type(error).__name__}: {error}"
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize(
