@@ -13,7 +13,7 @@ SUITE := $(patsubst %,tests/test_%.py,accuracy known_faults layouts errors searc
 SMALL_SUITE := $(SUITE) -k "not test_large and not two_to_the_31 and not 65535"
 
 .PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
-	test-gpu gpu-wheels bench lint format
+	test-gpu gpu-wheels bench lint fields format
 
 demo: .venv/built
 	$(BIN)/python bench/demo.py
@@ -70,7 +70,10 @@ lint: .venv/built .venv/extras
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	rm -rf build/typed && mkdir -p build/typed && cp -r python/lateops build/typed && cp -r triton_kernels build/typed/lateops
-	MYPYPATH=build/typed:examples $(BIN)/mypy build/typed/lateops bench examples setup.py
+	MYPYPATH=build/typed:examples $(BIN)/mypy build/typed/lateops bench examples setup.py csrc/write_fields.py
+
+fields: .venv/built
+	$(BIN)/python csrc/write_fields.py > csrc/fields.h
 
 format: .venv/extras
 	$(BIN)/ruff format

@@ -10,7 +10,7 @@ import torch
 from timing import Call, seconds
 from torch import Tensor
 
-from lateops.backends import cpu
+from lateops._backends import cpu
 
 DTYPES = ("float32", "float16", "bfloat16")
 _FLAGS = {

@@ -21,7 +21,7 @@ from torch.nn.functional import normalize
 from workloads import Workload, make_data
 
 import lateops
-from lateops.arguments import offsets_of
+from lateops._core.padding import offsets_of
 from lateops.search import pruning
 
 K = 10

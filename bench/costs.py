@@ -20,7 +20,7 @@ from timing import Call, peak_bytes, race, seconds
 from workloads import POOL, Workload, make_data
 
 import lateops
-from lateops.backends import cuda, triton
+from lateops._backends import cuda, triton
 
 BATCH = Workload("MaxSim", (32, 64, 32, 300))
 GROWING = [

@@ -13,7 +13,7 @@ from typing import Any
 import report
 import torch
 
-from lateops.backends import cpu
+from lateops._backends import cpu
 
 SETTINGS = ("LATEOPS_CPU", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
 PACKAGES = ("torch", "triton", "sentence-transformers", "maxsim-cpu", "pylate", "colpali-engine")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lateops.kernel_defaults import DEFAULT_MU, DEFAULT_SIGMA
+from lateops._input.kernel_defaults import DEFAULT_MU, DEFAULT_SIGMA
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 // The canonical problem as native kernels see it, and the addressing of every layout.
-// python/lateops/backends/native.py packs these structs field by field, in 8-byte words.
 #pragma once
 
-#include <cstdint>
+#include "fields.h"
 
 #ifdef __CUDACC__
 #define LATEOPS_INLINE __host__ __device__ __forceinline__
@@ -13,14 +12,7 @@
 
 namespace lateops {
 
-// The last two are search's codes, with a scale per token. Under kSignBits queries are int8, and a
-// document's element k is +1 if bit k % 8 of its byte k / 8 is set, else -1.
-enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16, kInt8, kSignBits };
-enum class Fold : int64_t { kMax, kLogSumExp, kCounts, kCeiling };
-
 constexpr uint16_t kNoWinner = 0xffff;
-constexpr int kMostKernels = 64;
-constexpr float kNormFloor = 1e-12f;
 constexpr float kLog2e = 1.4426950408889634f;
 
 // One query or document. Where its id or offsets are out of range it has no rows and is not valid.
@@ -31,17 +23,11 @@ struct Item {
   bool valid;
 };
 
-struct Side {
-  const char* values;
-  const char* const* addresses;  // per item, when the items are separate allocations
-  const int64_t* offsets;        // null when padded
-  const uint8_t* mask;
-  const float *weight, *scale;
-  int64_t count, length, tokens;
-  int64_t group_size, group_stride, item_stride, row_stride;  // strides in bytes
-
+struct Side : SideFields {
+  LATEOPS_INLINE const char* first_row() const { return reinterpret_cast<const char*>(first); }
   // Id -1 is an empty document.
   LATEOPS_INLINE Item item(int64_t id) const {
+    const char* const values = first_row();
     if (id < 0 || id >= count) return {values, 0, 0, id == -1};
     if (!offsets) {
       const int64_t group = group_size == count ? 0 : id / group_size;
@@ -65,21 +51,9 @@ struct Side {
 };
 
 // Query n meets `slots` documents, and pair n * slots + slot indexes every result.
-struct Problem {
-  Side q, d;
-  const int64_t* candidates;
-  const float *mu, *sigma;
-  int64_t dim, slots, listed, normalize;
-  int64_t width;  // values per (pair, query token): K for the counts, else 1
-  Dtype dtype;
-  Fold fold;
-  double empty_score, shift, floor, temperature;
-  float* scores;        // [pairs, width]; each of the three may be null
-  float* token_values;  // [pairs, q.length, width]
-  uint16_t* winners;    // [pairs, q.length]
-
+struct Problem : ProblemFields<Side> {
   LATEOPS_INLINE int64_t document_id(int64_t query, int64_t slot) const {
-    if (!listed) return slot;
+    if (!listed) return candidates ? candidates[slot] : slot;
     return candidates ? candidates[query * slots + slot] : query * slots + slot;
   }
 };
@@ -90,13 +64,14 @@ struct SideGradient {
   float* weight;
 };
 
-struct Gradients {
-  const float* upstream;  // max: [pairs]; the dense folds: [pairs, q.length, width]
-  // With candidates, document n is in the pairs pair_order[pair_starts[n] : pair_starts[n + 1]].
-  const int64_t *pair_order, *pair_starts;
-  SideGradient q, d;
-  float* kernels;  // [2, K]: mu, then sigma
+// With candidates, document n is in the pairs pair_order[pair_starts[n] : pair_starts[n + 1]].
+struct Gradients : GradientFields {
+  LATEOPS_INLINE SideGradient q() const { return {q_values, q_weight}; }
+  LATEOPS_INLINE SideGradient d() const { return {d_values, d_weight}; }
 };
+
+static_assert(sizeof(Problem) == sizeof(ProblemFields<SideFields>));
+static_assert(sizeof(Gradients) == sizeof(GradientFields));
 
 // The pairs that one document takes part in, in rising order.
 struct PairsOfDocument {

@@ -15,7 +15,7 @@ from support.backends import HAS_GPU, Backend
 from support.cases import OPS, Case, Inputs
 from support.oracle import check
 
-from lateops.backends import cuda
+from lateops._backends import cuda
 
 emulation = pytest.mark.skipif(
     HAS_GPU or not emulated_cuda.IS_POSSIBLE, reason="for x86-64 without a GPU"

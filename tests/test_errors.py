@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import lateops
-from lateops import Packed, backends, library, maxsim
-from lateops.layouts import describe
-from lateops.problem import COUNTS, MAX, Gradients, Options, allocate_results
+from lateops import Packed, _backends, maxsim
+from lateops._core import library
+from lateops._core.folds import MAX, Counts
+from lateops._core.problem import Gradients, allocate_results
+from lateops._input.calls import describe
 
 Q, D, ROWS = torch.ones(2, 3, 4), torch.ones(5, 6, 4), torch.ones(6, 4)
 
@@ -44,7 +46,7 @@ BAD_CALLS = [
     (r"offsets must have shape \[N \+ 1\]", lambda: Packed(ROWS, [])),
     ("reduce must be", lambda: maxsim(Q, D, reduce="max")),
     ("backend must be one of", lambda: maxsim(Q, D, backend="fast")),
-    ("takes no float64", lambda: maxsim(Q.double(), D, backend="cpu")),
+    ("takes no float64", lambda: maxsim(Q.double(), D.double(), backend="cpu")),
     ("empty_score must be a Python number", lambda: maxsim(Q, D, empty_score="low")),
     ("q_sign and d_sign", lambda: lateops.signed_maxsim(Q, D, q_sign=None, d_sign=D[..., 0])),
     ("temperature must be positive", lambda: lateops.smooth_maxsim(Q, D, temperature=0)),
@@ -75,28 +77,28 @@ def test_a_named_backend_that_cannot_run_says_why():
         maxsim(Q, D, backend="cuda")
 
 
-def unchecked(backend, options, *sides, **arguments):
+def unchecked(backend, fold, *sides, **arguments):
     """Forward and backward as on a GPU, where nothing looks at ids or offsets beforehand."""
     if backend.name == "cpu":
         pytest.skip("it only ever sees CPU tensors, which are checked")
-    problem, _ = describe(options, *sides, **arguments)
+    problem, _ = describe(fold, *sides, **arguments)
     if backend.name == "reference":
-        return backends.reference.evaluate(problem).scores
+        return _backends.reference.evaluate(problem).scores
     results = allocate_results(problem, True)
-    backends.COMPILED[backend.name].forward(problem, results)
-    upstream = torch.ones_like(results.scores if options.fold == MAX else results.token_values)
-    backends.COMPILED[backend.name].backward(problem, results, upstream, Gradients(q=True, d=True))
+    _backends.COMPILED[backend.name].forward(problem, results)
+    upstream = torch.ones_like(results.scores if fold is MAX else results.token_values)
+    _backends.COMPILED[backend.name].backward(problem, results, upstream, Gradients(q=True, d=True))
     return results.scores
 
 
-@pytest.mark.parametrize(
-    "options", [Options(MAX), Options(COUNTS, False, True, floor=1.0)], ids=["max", "counts"]
-)
-def test_on_a_gpu_bad_ids_and_offsets_give_nan(backend, options):
+@pytest.mark.parametrize("fold", [MAX, Counts([0.0], [1.0], floor=1.0)], ids=["max", "counts"])
+def test_on_a_gpu_bad_ids_and_offsets_give_nan(backend, fold):
     def nan_in(*sides, **arguments):
-        kernels = {"mu": [0.0], "sigma": [1.0]} if options.fold == COUNTS else {}
         return (
-            unchecked(backend, options, *sides, **arguments, **kernels).isnan().flatten(1).tolist()
+            unchecked(backend, fold, *sides, **arguments, normalize=fold is not MAX)
+            .isnan()
+            .flatten(1)
+            .tolist()
         )
 
     q, d, rows = map(backend.tokens, (Q, D, ROWS))
@@ -109,21 +111,16 @@ def test_on_a_gpu_bad_ids_and_offsets_give_nan(backend, options):
 
 
 def test_on_a_gpu_a_bad_sigma_gives_nan(backend):
-    q, d, options = (
-        backend.tokens(Q),
-        backend.tokens(D[:1]),
-        Options(COUNTS, False, True, floor=1.0),
-    )
-    scores = unchecked(backend, options, q, d, mu=[0.0] * 4, sigma=[1.0, 0.0, -1.0, torch.nan])
+    q, d = backend.tokens(Q), backend.tokens(D[:1])
+    fold = Counts([0.0] * 4, [1.0, 0.0, -1.0, torch.nan], floor=1.0)
+    scores = unchecked(backend, fold, q, d, normalize=True)
     assert scores.isnan().tolist() == [[[False, True, True, True]]] * 2
 
 
 def raw_arguments(**changes):
-    problem, _ = describe(
-        Options(MAX), Q, Packed(ROWS, [0, 2, 6]), None, torch.ones(6), candidates=[[0], [1]]
-    )
-    names = [argument.name for argument in torch.ops.lateops.forward.default._schema.arguments]
-    return dict(zip(names, (*library.flatten(problem), "cpu"), strict=False)) | changes
+    d = Packed(ROWS, [0, 2, 6])
+    problem, _ = describe(MAX, Q, d, None, torch.ones(6), candidates=[[0], [1]])
+    return library.flatten(problem) | {"backend": "cpu"} | changes
 
 
 @pytest.mark.parametrize(
@@ -138,8 +135,11 @@ def raw_arguments(**changes):
         {"d_mask": torch.ones(2)},
         {"candidates": torch.tensor([[0], [2]])},
         {"candidates": torch.tensor([[0]])},
-        {"d": ROWS.half()},
-        {"d": ROWS.to(torch.int8), "q": Q.to(torch.int8)},
+        {"d_values": ROWS.half()},
+        {"d_values": ROWS.to(torch.uint8), "d_codec": "residual4"},
+        {"d_values": ROWS.to(torch.uint8), "d_codec": "bits"},
+        {"product": "int8"},
+        {"fold": "above", "thresholds": torch.ones(2, 3)},
         {"q_weight": torch.ones(1)},
         {"fold": "ceiling"},
         {"mu": torch.ones(3), "sigma": torch.ones(3)},
@@ -164,9 +164,14 @@ def test_the_raw_ops_check_their_arguments(changes):
 def test_the_raw_backward_ignores_winners_outside_their_document(backend):
     if backend.name == "reference":
         pytest.skip("it is not behind the ops")
-    problem, _ = describe(Options(MAX), backend.tokens(Q), backend.tokens(D))
+    problem, _ = describe(MAX, backend.tokens(Q), backend.tokens(D))
     winners = backend.tensor([6, 30000, -2]).short().expand(2, 5, 3)
-    arguments = (*library.flatten(problem), backend.name, backend.tensor(torch.ones(2, 5)), None)
+    arguments = (
+        *library.flatten(problem).values(),
+        backend.name,
+        backend.tensor(torch.ones(2, 5)),
+        None,
+    )
     wanted = [True, False, True, False, False, False]
     assert not any(g.any() for g in torch.ops.lateops.backward(*arguments, winners, wanted))
     with pytest.raises(ValueError, match="winners must have shape"):

@@ -9,7 +9,7 @@ import pytest
 from support.builds import ROOT
 
 from lateops import __main__ as command_line
-from lateops.backends import cpu
+from lateops._backends import cpu
 
 
 def python(code, cwd, **environment):
@@ -76,7 +76,7 @@ print(lateops.maxsim(q, d)[-1].item(), lateops.Corpus(d).topk(q, 1).ids.item())
 
 def test_the_environment_can_force_an_instruction_set(tmp_path):
     lowest = list(cpu.INSTRUCTION_SETS)[-1]
-    code = "import lateops; print(lateops.backends.cpu.instruction_set)"
+    code = "import lateops; print(lateops._backends.cpu.instruction_set)"
     assert python(code, tmp_path, LATEOPS_CPU=lowest).stdout.strip() == lowest
 
 

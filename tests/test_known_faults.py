@@ -123,14 +123,17 @@ def test_nan_reaches_exactly_the_scores_it_takes_part_in(backend, op, position):
     assert scores.isnan().tolist() == [[False, False, True], [True] * 3, [False, False, True]]
 
 
-def test_zero_rows_have_cosine_zero_and_finite_gradients(backend):
-    q, d = backend.tokens([E1, PAD]).requires_grad_(), backend.tokens([PAD]).requires_grad_()
-    score = backend.maxsim(q, d, normalize=True)
-    assert score == 0
-    score.backward()
-    if d.dtype != torch.float16:  # which cannot hold 1e12
-        assert d.grad[0].tolist() == pytest.approx([1e12, 0], rel=1e-2)
-    assert not q.grad.any()
+@pytest.mark.parametrize("op", ["maxsim", "smooth_maxsim", "kernel_pool"])
+def test_zero_rows_have_cosine_zero_and_no_gradient(backend, op):
+    options = {"mu": [0.5], "sigma": [0.5]} if op == "kernel_pool" else {"normalize": True}
+    for dtype in backend.dtypes:
+        q, d = (backend.tokens(rows, dtype).requires_grad_() for rows in ([E1, PAD], [PAD, E2]))
+        score = getattr(backend, op)(q, d, **options)
+        expected = {"maxsim": 0, "smooth_maxsim": 0.2 * math.log(2), "kernel_pool": math.log(4) - 1}
+        assert score.item() == pytest.approx(expected[op], abs=1e-5)
+        score.sum().backward()
+        assert not q.grad[1].any() and not d.grad[0].any()
+        assert q.grad.isfinite().all() and d.grad.isfinite().all()
 
 
 def test_long_rows_of_equal_values_keep_the_bound(backend):

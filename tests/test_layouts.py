@@ -142,7 +142,8 @@ def test_numpy_arrays_as_they_come(tmp_path):
         d.astype(">f4"),
     ):
         assert torch.equal(lateops.maxsim(q, documents), expected)
-    assert lateops.maxsim(q, d.astype(np.float64)).dtype == torch.float64
+    assert torch.equal(lateops.maxsim(q, d.astype(np.float64)), expected)
+    assert lateops.maxsim(q.astype(np.float64), d.astype(np.float64)).dtype == torch.float64
 
 
 def test_lists_of_mixed_strided_and_nested_items():

@@ -6,8 +6,8 @@ from support.oracle import assert_within
 from torch.nn.functional import normalize
 
 import lateops
-from lateops.layouts import describe
-from lateops.problem import MAX, Options
+from lateops._core.folds import MAX
+from lateops._input.calls import describe
 from lateops.search import codes, pruning, sides
 from lateops.search.scan import Scanner
 
@@ -94,7 +94,7 @@ def test_ceilings_are_never_below_the_scores(searcher, kind, signed):
         q.double(), d.double(), None, mask, **signs
     )
     index = lateops.Corpus(d, mask, d_sign=signs.get("d_sign"))
-    queries = describe(Options(MAX), q, q, q_weight=signs.get("q_sign"))[0].q
+    queries = describe(MAX, q, q, q_weight=signs.get("q_sign"))[0].q
     assert (
         Scanner(queries, searcher.name).ceilings(index._codes, index._tables.reach) >= exact
     ).all()
@@ -119,7 +119,9 @@ def test_the_bound_prunes(searcher, monkeypatch):
     q, d, mask = make("ordinary", searcher)
     slots, run = [], pruning.run
     monkeypatch.setattr(
-        pruning, "run", lambda problem, name: slots.append(problem.slots) or run(problem, name)
+        pruning,
+        "run",
+        lambda problem, name: slots.append(problem.pairing.slots) or run(problem, name),
     )
     lateops.Corpus(d, mask).topk(q, 2, backend=searcher.name)
     assert sum(slots) <= 8

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import lateops
-from lateops import library
+from lateops._core import library
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
@@ -35,14 +35,15 @@ def assert_same_step(first, second, inputs):
 )
 @pytest.mark.parametrize("op", [*OPS, "matches"])
 def test_opcheck(op, layout, monkeypatch):
-    calls, original = [], library.call
+    calls, problems, original = [], [], library.call
 
     def record(problem, backend, for_backward):
-        calls.append((*library.flatten(problem), backend, for_backward))
+        calls.append((*library.flatten(problem).values(), backend, for_backward))
+        problems.append(problem)
         return original(problem, backend, for_backward)
 
     monkeypatch.setattr(library, "call", record)
-    monkeypatch.setattr("lateops.dispatch.is_plain_eager", lambda: False)
+    monkeypatch.setattr("lateops._core.dispatch.is_plain_eager", lambda: False)
     getattr(lateops, op)(**Inputs(Case(op=op, **layout), DEVICE).arguments())
     # opcheck compares inputs before and after, which the poison in masked rows would fail.
     clean = [
@@ -57,7 +58,7 @@ def test_opcheck(op, layout, monkeypatch):
     if op != "matches":
         plain = [a.detach() if torch.is_tensor(a) else a for a in clean]
         scores, values, winners = torch.ops.lateops.forward(*plain)
-        wanted = [a is not None for a in plain[:6]]
+        wanted = [t is not None for t in problems[0].differentiable]
         arguments = (
             *plain[:-1],
             values if op == "kernel_counts" else scores,
@@ -161,7 +162,7 @@ def test_grad_scaler_skips_overflowing_steps_and_then_trains():
 
 
 def test_inference_mode_leaves_later_training_alone():
-    lateops.kernel_defaults._kept.cache_clear()
+    lateops._input.kernel_defaults._kept.cache_clear()
     arguments, tensors = sized_inputs(False, 2, 3, 4, 5)
     with torch.inference_mode():
         expected = all_ops(*arguments)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lateops.problem import CEILING, COUNTS, LOGSUMEXP, MAX
 from lateops.triton_kernels.arguments import Settings
 from lateops.triton_kernels.products import INTERPRETED
 
@@ -275,14 +274,14 @@ def _counts_slopes(
 
 _YES = tl.constexpr(True)
 FOLDS = {
-    MAX: Fold(_max_start, _max_update, _max_value, _unchanged, ignores_repeats=_YES),
-    CEILING: Fold(
+    "max": Fold(_max_start, _max_update, _max_value, _unchanged, ignores_repeats=_YES),
+    "ceiling": Fold(
         _ceiling_start, _ceiling_update, _ceiling_value, _unchanged, ignores_repeats=_YES
     ),
-    LOGSUMEXP: Fold(
+    "logsumexp": Fold(
         _smooth_start, _smooth_update, _smooth_value, _unchanged, slopes=_smooth_slopes
     ),
-    COUNTS: Fold(
+    "counts": Fold(
         _counts_start,
         _counts_update,
         _counts_value,
@@ -291,4 +290,4 @@ FOLDS = {
         scores_empty_documents=_YES,
     ),
 }
-ARGMAX = FOLDS[MAX]._replace(start=_argmax_start, update=_argmax_update, winner=_argmax_winner)
+ARGMAX = FOLDS["max"]._replace(start=_argmax_start, update=_argmax_update, winner=_argmax_winner)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from lateops import problem
+from lateops._core import limits
 from lateops.triton_kernels.addressing import load_rows
 from lateops.triton_kernels.arguments import SideArguments
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-NORM_FLOOR = tl.constexpr(problem.NORM_FLOOR)
+NORM_FLOOR = tl.constexpr(limits.NORM_FLOOR)
 # Tensor cores truncate their running sum, which past this depth could reach the error bound.
 LONGEST_RUNNING_SUM = tl.constexpr(512)
 

@@ -39,9 +39,9 @@ class DenseBackward {
  public:
   DenseBackward(const Problem& p, const Gradients& g, Threads threads)
       : p_(p), g_(g), threads_(threads), plan_(p), tasks_(plan_.runs * plan_.slices),
-        parameter_count_(g.kernels ? Fold::kParameters * p.width : 0), queries_(p, g.q),
+        parameter_count_(g.kernels ? Fold::kParameters * p.width : 0), queries_(p, g.q()),
         documents_(p, g, plan_.single_visits), workers_(threads.count),
-        slice_sums_(plan_.slices > 1 && g.q.values ? plan_.slices * plan_.wave * plan_.query_size
+        slice_sums_(plan_.slices > 1 && g.q_values ? plan_.slices * plan_.wave * plan_.query_size
                                                    : 0),
         parameter_sums_(tasks_ * parameter_count_) {}
 
@@ -52,9 +52,9 @@ class DenseBackward {
       threads_.run(tasks_, [&](int thread, int64_t task) {
         run_task(workers_.get(thread, p_, g_, plan_.capacity, &documents_), task, first, count);
       });
-      threads_.run(g_.q.values ? count : 0, [&](int, int64_t n) { finish_query(first + n); });
+      threads_.run(g_.q_values ? count : 0, [&](int, int64_t n) { finish_query(first + n); });
     }
-    if (g_.d.values) documents_.finish(threads_);
+    if (g_.d_values) documents_.finish(threads_);
     for (int n = 0; n < parameter_count_; ++n) {
       double total = 0;
       for (int64_t task = 0; task < tasks_; ++task)
@@ -78,7 +78,7 @@ class DenseBackward {
       if (slices == 1) write_query_row(p_.q.item(query), position, sums);
       else std::memcpy(sums_of(slice, query, position), sums, whole_vectors(p_.dim) * sizeof(Vec));
     };
-    if (slices > 1 && g_.q.values)
+    if (slices > 1 && g_.q_values)
       std::memset(sums_of(slice, begin, 0), 0, (end - begin) * plan_.query_size * sizeof(Vec));
     for (int64_t query = begin, step = p_.listed ? 1 : count; query < end; query += step) {
       Vec parameters[2 * kMostKernels];
@@ -131,7 +131,7 @@ class DenseBackward {
 
 template <class Fold>
 void run_dense_backward(const Problem& p, const Gradients& g, Threads threads) {
-  with_element(p.dtype,
+  with_element(p.product,
                [&]<class Element>(Element) { DenseBackward<Fold, Element>(p, g, threads).run(); });
 }
 

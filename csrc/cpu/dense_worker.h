@@ -30,12 +30,12 @@ class DenseWorker {
     for (QueryCursor at{first}; at.query < end;) {
       lanes_.take(at, end);
       if (!lanes_.count) continue;
-      if (g_.d.values) stage(lanes_.rows, lanes_.scales, lanes_.count, query_rows_);
+      if (g_.d_values) stage(lanes_.rows, lanes_.scales, lanes_.count, query_rows_);
       std::memset(query_sums_, 0, lanes_.count * vectors_ * sizeof(Vec));
       rows_.expect_query(p_.q.item(p_.listed && p_.slots == 1 ? end : -1));
       for (int64_t slot = first_slot; slot < p_.slots; ++slot)
         if (owns(first, slot)) add_document(slot, p_.document_id(first, slot), parameters);
-      if (!g_.q.values) continue;
+      if (!g_.q_values) continue;
       for_each_lane([&](int64_t query, int lane) {
         use(query, lanes_.positions[lane], query_sums_ + lane * vectors_);
       });
@@ -72,7 +72,7 @@ class DenseWorker {
 
   void add_document(int64_t slot, int64_t id, Vec* parameters) {
     const Item document = p_.d.item(id);
-    if (g_.d.values) documents_.visit(id, document);
+    if (g_.d_values) documents_.visit(id, document);
     gather_upstream(slot);
     // Documents mostly lie one after another, so what is past this one's end is worth fetching.
     Span following(p_.d, document, document.length, document.length);
@@ -83,11 +83,11 @@ class DenseWorker {
         fold_.slopes(column, upstream_ + v * p_.width, values_ + v, parameters);
         for (int r = 0; r < count; ++r) slopes_[r * stride_ + v] = column[r];
       });
-      if (g_.q.values) {
+      if (g_.q_values) {
         stage(rows_.rows, rows_.scales, count, document_rows_);
         multiply_slopes(lanes_.count, 4, count, row_bytes, document_rows_, query_sums_, true, {});
       }
-      if (!g_.d.values) continue;
+      if (!g_.d_values) continue;
       const char* target = documents_.target(document.first_token + rows_.positions[0]);
       const int tile_bytes = tile_rows(kPanelVectors) * kPanelVectors * sizeof(Vec);
       multiply_slopes(count, row_bytes, lanes_.count, 4, query_rows_, document_sums_, false,

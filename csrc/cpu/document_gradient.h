@@ -14,9 +14,9 @@ class DocumentGradient {
  public:
   // If no document has more than one visit, its rows are written at once and need no float sums.
   DocumentGradient(const Problem& p, const Gradients& g, bool single_visits)
-      : p_(p), out_(p, g.d), single_visits_(single_visits), visited_(p.d.count),
-        own_sums_(single_visits || kSumsInPlace || !g.d.values ? 0 : p.d.tokens * p.dim),
-        sums_(kSumsInPlace ? static_cast<float*>(g.d.values) : own_sums_) {
+      : p_(p), out_(p, g.d()), single_visits_(single_visits), visited_(p.d.count),
+        own_sums_(single_visits || kSumsInPlace || !g.d_values ? 0 : p.d.tokens * p.dim),
+        sums_(kSumsInPlace ? static_cast<float*>(g.d_values) : own_sums_) {
     std::memset(visited_, 0, p.d.count);
   }
 

@@ -74,9 +74,9 @@ template <class Element>
 constexpr int kElementBytes = sizeof(typename Element::Stored) / kLanes;
 
 template <class Body>
-LATEOPS_INLINE auto with_element(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat16) return body(Float16{});
-  if (dtype == Dtype::kBFloat16) return body(BFloat16{});
+LATEOPS_INLINE auto with_element(Codec dtype, Body body) {
+  if (dtype == Codec::kFloat16) return body(Float16{});
+  if (dtype == Codec::kBFloat16) return body(BFloat16{});
   return body(Float32{});
 }
 

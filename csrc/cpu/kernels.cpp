@@ -28,6 +28,8 @@ void forward(const Problem& p, Threads threads) {
       return run_forward<LogSumExp>(p, threads);
     case Fold::kCounts:
       return run_forward<Counts>(p, threads);
+    case Fold::kAbove:
+      return;
     case Fold::kCeiling:
       return run_forward<Ceiling>(p, threads);
   }
@@ -42,6 +44,7 @@ void backward(const Problem& p, const Gradients& g, Threads threads) {
       return run_dense_backward<LogSumExp>(p, g, threads);
     case Fold::kCounts:
       return run_dense_backward<Counts>(p, g, threads);
+    case Fold::kAbove:
     case Fold::kCeiling:  // only search uses it
       return;
   }

@@ -55,7 +55,7 @@ void sparse_query_gradient(const Problem& p, const Gradients& g, Threads threads
   const int64_t runs = ceil_div<int64_t>(p.q.length, kQueryTokensPerTask);
   PerThread<MatchedSums<Element>> workers(threads.count);
   threads.run(p.q.count * runs, [&](int thread, int64_t task) {
-    auto& sums = workers.get(thread, p, g.q, kQueryTokensPerTask);
+    auto& sums = workers.get(thread, p, g.q(), kQueryTokensPerTask);
     const int64_t id = task / runs;
     const Item query = p.q.item(id);
     const int begin = task % runs * kQueryTokensPerTask;
@@ -78,7 +78,7 @@ template <class Element>
 void sparse_document_gradient(const Problem& p, const Gradients& g, Threads threads) {
   PerThread<MatchedSums<Element>> workers(threads.count);
   threads.run(p.d.count, [&](int thread, int64_t id) {
-    auto& sums = workers.get(thread, p, g.d, int(p.d.length));
+    auto& sums = workers.get(thread, p, g.d(), int(p.d.length));
     const Item document = p.d.item(id);
     const PairsOfDocument pairs(p, g, id);
     for (int64_t n = 0; n < pairs.count; ++n) {
@@ -96,9 +96,9 @@ void sparse_document_gradient(const Problem& p, const Gradients& g, Threads thre
 }
 
 inline void run_sparse_backward(const Problem& p, const Gradients& g, Threads threads) {
-  with_element(p.dtype, [&]<class Element>(Element) {
-    if (g.q.values || g.q.weight) sparse_query_gradient<Element>(p, g, threads);
-    if (g.d.values || g.d.weight) sparse_document_gradient<Element>(p, g, threads);
+  with_element(p.product, [&]<class Element>(Element) {
+    if (g.q_values || g.q_weight) sparse_query_gradient<Element>(p, g, threads);
+    if (g.d_values || g.d_weight) sparse_document_gradient<Element>(p, g, threads);
   });
 }
 

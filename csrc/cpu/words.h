@@ -45,21 +45,21 @@ inline void stage_signs(const char* row, int dim, Vec* to) {
 
 inline Words words_of(const Problem& p) {
   const int dim = int(p.dim);
-  if (p.dtype == Dtype::kInt8)
+  if (p.d.codec == Codec::kInt8)
     return {ceil_div(dim, 4),           dim, dim % 4 == 0, stage_unchanged<1>, stage_unchanged<1>,
             multiply_panel<Int8Product>};
-  if (p.dtype == Dtype::kSignBits)
+  if (p.d.codec == Codec::kLowFirstBits)
     return {ceil_div(dim, 4),   ceil_div(dim, 8), false,
             stage_unchanged<1>, stage_signs,      multiply_panel<Int8Product>};
-  if (kHasBFloat16Product && p.dtype == Dtype::kBFloat16)
+  if (kHasBFloat16Product && p.product == Codec::kBFloat16)
     return {ceil_div(dim, 2),       2 * dim,
             dim % 2 == 0,           stage_unchanged<2>,
             stage_unchanged<2>,     multiply_panel<BFloat16Product>,
             inverse_norms<BFloat16>};
-  return with_element(p.dtype, [&]<class Element>(Element) {
+  return with_element(p.product, [&]<class Element>(Element) {
     return Words{dim,
                  dim * kElementBytes<Element>,
-                 p.dtype == Dtype::kFloat32,
+                 p.product == Codec::kFloat32,
                  stage_as_floats<Element>,
                  stage_as_floats<Element>,
                  multiply_panel<FloatProduct>,

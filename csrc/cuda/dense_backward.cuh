@@ -150,7 +150,7 @@ dense_kernel(const DenseArguments a) {
   DenseVisits<OwnsQuery> visits(a, id, slice);
   if (!real_rows) visits.count = 0;
   const int slabs = a.sums ? smaller(kGradientSlabs, slab_count(p.dim) - first_slab) : 0;
-  HeldRows<Element, Narrow> held(held_memory, a.format, own.values, p.normalize, [&](int r) {
+  HeldRows<Element, Narrow> held(held_memory, a.format, own.first_row(), p.normalize, [&](int r) {
     return real_rows >> r & 1 ? own.row(item, first_row + r) : nullptr;
   });
   Pipeline<DenseVisits<OwnsQuery>> pipeline(other, visits, a.format, shared_memory(), first_slab,
@@ -201,7 +201,7 @@ dense_finish_kernel(const DenseArguments a) {
   if (position >= item.length) return;
   // Any weights are already in the upstream gradient.
   finish_row<Element>(
-      a.p, a.format, side, item, position, 1, OwnsQuery ? a.g.q : a.g.d, [&](int column) {
+      a.p, a.format, side, item, position, 1, OwnsQuery ? a.g.q() : a.g.d(), [&](int column) {
         Four total{};
         for (int slice = 0; slice < a.slices; ++slice) {
           const float* sums = a.sums + (slice * side.tokens + item.first_token + position) * stride;

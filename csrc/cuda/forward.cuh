@@ -150,7 +150,7 @@ forward_kernel(const ForwardArguments a) {
     const QueryRow row(a, group, turn, S::kRows);
     if (thread_index() < S::kRows) memory.rows[thread_index()] = row.data;
     sync_block();
-    HeldRows<Element, S> held(memory.held, a.format, p.q.values, p.normalize,
+    HeldRows<Element, S> held(memory.held, a.format, p.q.first_row(), p.normalize,
                               [&](int r) { return memory.rows[r]; });
     Pipeline<DocumentVisits> pipeline(p.d, visits, a.format, memory.stages);
     held.await();

@@ -24,9 +24,9 @@ struct Tag {
 
 template <class Body>
 void with_element(const Problem& p, Body body) {
-  if (p.dim > kMaxDim || (p.dtype != Dtype::kFloat16 && p.dtype != Dtype::kBFloat16))
+  if (p.dim > kMaxDim || (p.product != Codec::kFloat16 && p.product != Codec::kBFloat16))
     throw std::invalid_argument("lateops: the CUDA kernels do not take this D or dtype");
-  if (p.dtype == Dtype::kFloat16) body(Float16{});
+  if (p.product == Codec::kFloat16) body(Float16{});
   else body(BFloat16{});
 }
 
@@ -46,7 +46,7 @@ void with_fold(const Problem& p, Body body) {
 RowFormat format_of(const Problem& p) {
   uint64_t bits = 2 * p.dim;
   for (const Side* side : {&p.q, &p.d})
-    bits |= uintptr_t(side->values) | side->group_stride | side->item_stride | side->row_stride;
+    bits |= uintptr_t(side->first) | side->group_stride | side->item_stride | side->row_stride;
   return {int(p.dim), bits % 16 == 0};
 }
 
@@ -96,9 +96,9 @@ void launch_sparse(const Problem& p, const Gradients& g, const Queue& queue) {
   const int row_bytes = padded_dim(p.dim) * sizeof(float);
   const SparseArguments a{p, g, format_of(p),
                           std::min<int>(kSparseSumBytes / row_bytes, p.d.length)};
-  if (g.q.values || g.q.weight)
+  if (g.q_values || g.q_weight)
     launch(queue, sparse_query_kernel<Element>, p.q.count * p.q.length, kWarps * row_bytes, a);
-  if (g.d.values || g.d.weight)
+  if (g.d_values || g.d_weight)
     launch(queue, sparse_document_kernel<Element>,
            p.d.count * ceil_div<int>(p.d.length, a.block_rows), a.block_rows * row_bytes, a);
 }
@@ -106,7 +106,8 @@ void launch_sparse(const Problem& p, const Gradients& g, const Queue& queue) {
 template <class Element, class Fold, bool OwnsQuery>
 void launch_dense(const Problem& p, const Gradients& g, const Place& place, const Queue& queue) {
   const Side& side = OwnsQuery ? p.q : p.d;
-  const bool wants_rows = (OwnsQuery ? g.q : g.d).values, wants_parameters = OwnsQuery && g.kernels;
+  const bool wants_rows = (OwnsQuery ? g.q() : g.d()).values,
+             wants_parameters = OwnsQuery && g.kernels;
   if (!wants_rows && !wants_parameters) return;
   DenseArguments a{p, g, format_of(p)};
   a.row_blocks = ceil_div<int>(side.length, Narrow::kRows);

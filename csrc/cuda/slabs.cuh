@@ -107,7 +107,7 @@ class Pipeline {
     if (bits_) {
       const int slab = step_ < slabs_ ? step_ : again_from_ + step_ - slabs_;
       fill_slab<kTileRows>(
-          stages_ + stage * kStageBytes, slab, format_, side_.values, [&](int row) {
+          stages_ + stage * kStageBytes, slab, format_, side_.first_row(), [&](int row) {
             return bits_ >> row & 1 ? side_.row(stretch_.item, at_ + row) : nullptr;
           });
       ++step_;

@@ -78,7 +78,7 @@ sparse_query_kernel(const SparseArguments a) {
   sync_block();
   if (warp() != 0) return;
   finish_row<Element>(p, a.format, p.q, query, position, weight_if_real(p.q, query, position),
-                      a.g.q, [&](int column) {
+                      a.g.q(), [&](int column) {
                         Four total = sums.at(0, column);
                         for (int other = 1; other < kWarps; ++other)
                           add_scaled(total, 1, sums.at(other, column));
@@ -116,7 +116,7 @@ sparse_document_kernel(const SparseArguments a) {
   }
   for (int n = warp(); n < rows; n += kWarps)
     finish_row<Element>(p, a.format, p.d, document, begin + n,
-                        weight_if_real(p.d, document, begin + n), a.g.d,
+                        weight_if_real(p.d, document, begin + n), a.g.d(),
                         [&](int column) { return sums.at(n, column); });
 }
 

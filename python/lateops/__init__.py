@@ -1,12 +1,22 @@
 """Fused kernels for late-interaction retrieval, as autograd torch ops."""
 
 from lateops import distributed, geometry, nn, reference, sparse
-from lateops.ops import kernel_counts, kernel_pool, matches, maxsim, signed_maxsim, smooth_maxsim
+from lateops.bits import Bits
+from lateops.ops import (
+    kernel_counts,
+    kernel_pool,
+    matches,
+    maxsim,
+    signed_maxsim,
+    smooth_maxsim,
+    token_scores,
+)
 from lateops.packed import Packed, pack
 from lateops.search.corpus import Corpus
 from lateops.search.streaming import topk
 
 __all__ = [
+    "Bits",
     "Corpus",
     "Packed",
     "distributed",
@@ -21,5 +31,6 @@ __all__ = [
     "signed_maxsim",
     "smooth_maxsim",
     "sparse",
+    "token_scores",
     "topk",
 ]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 import lateops
-from lateops.backends import COMPILED, cpu, triton
-from lateops.layouts import describe
-from lateops.problem import MAX, Options
+from lateops._backends import COMPILED, cpu, triton
+from lateops._core.folds import MAX
+from lateops._input.calls import describe
 
 OPS = ("maxsim", "signed_maxsim", "smooth_maxsim", "kernel_pool")
 # Of each tensor's largest entry. Gradients are rounded to the input's 16 bits.
@@ -56,7 +56,7 @@ def _check_backend(name: str) -> bool:
     passed = True
     for dtype in TOLERANCES:
         token = torch.zeros(1, 64, dtype=dtype, device=device)
-        if reason := backend.declines(describe(Options(MAX), token, token)[0]):
+        if reason := backend.declines(describe(MAX, token, token)[0]):
             print(f"{name}, {dtype}: not usable: {reason}")
             continue
         wrong = _mismatches(name, device, dtype)

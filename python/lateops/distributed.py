@@ -11,11 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lateops import ops
-from lateops.arguments import axes_of, offsets_of
-from lateops.layouts import describe
+from lateops._core.contents import check_contents
+from lateops._core.folds import MAX
+from lateops._core.padding import compacted, offsets_of
+from lateops._input.arguments import axes_of
+from lateops._input.calls import describe
+from lateops._input.per_token import require_both_signs
 from lateops.packed import Packed
-from lateops.padding import compacted
-from lateops.problem import MAX, Options, check_contents
 from lateops.search import streaming
 from lateops.search.corpus import Corpus
 from lateops.search.selection import TopK, best_of
@@ -90,12 +92,13 @@ def maxsim(
     With signs it is `signed_maxsim`. Only real tokens travel. A document's gradient is the sum over
     the ranks' losses, and reaches the rank that owns it.
     """
-    streaming.require_both_signs(q_sign, d_sign)
-    problem, _ = describe(Options(MAX), q, d, None, d_mask, d_weight=d_sign, weight_name="sign")
-    if problem.listed:
+    require_both_signs(q_sign, d_sign)
+    problem, _ = describe(MAX, q, d, None, d_mask, d_weight=d_sign, weight_name="sign")
+    if problem.pairing.listed:
         raise ValueError("d must be this rank's batch of documents, got a 4-D tensor")
     check_contents(problem)
-    rows, offsets, _, signs, length, *_ = compacted(problem.d.concatenated())
+    own_side = compacted(problem.d)
+    (rows, offsets, _, length), signs = own_side.rows, own_side.weight
     assert offsets is not None
     tables = [rows] if signs is None else [rows, signs]
     own = [len(offsets) - 1, len(rows), length, *(table.requires_grad for table in tables)]

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lateops.arguments import as_integers, as_tensor, require_shape
+from lateops._input.arguments import as_integers, as_tensor, require_shape
 from lateops.nn.projection import Projection
 
 Choice = Literal["shared", "dual"]

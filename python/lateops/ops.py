@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lateops.arguments import as_number
-from lateops.dispatch import run
-from lateops.layouts import Axes, describe
+from lateops._core.dispatch import run
+from lateops._core.folds import MAX, Counts, LogSumExp
+from lateops._core.padding import padded, real_tokens
+from lateops._input.arguments import as_number
+from lateops._input.calls import Axes, describe
+from lateops._input.per_token import require_both_signs
+from lateops.bits import Bits
 from lateops.packed import Packed
-from lateops.problem import COUNTS, LOGSUMEXP, MAX, Options
 
 Numbers = Tensor | np.ndarray | Sequence[Any]
-Tokens = Numbers | Packed
+Tokens = Numbers | Packed | Bits
 
 EMPTY_SCORE = -1e9
 
@@ -47,9 +50,18 @@ def maxsim(
     `normalize` takes cosines. `reduce="mean"` divides by the number of real query tokens. A
     document with no real token scores `empty_score`.
     """
-    options = max_options(MAX, normalize, empty_score)
     problem, axes = describe(
-        options, q, d, q_mask, d_mask, pairwise, candidates, q_weight=q_weight, reduce=reduce
+        MAX,
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        q_weight=q_weight,
+        reduce=reduce,
+        normalize=normalize,
+        empty_score=as_number("empty_score", empty_score),
     )
     return _drop(run(problem, backend).scores, axes)
 
@@ -76,9 +88,20 @@ def signed_maxsim(
     """
     if q_sign is None or d_sign is None:
         raise TypeError("q_sign and d_sign must both be given, got None")
-    options = max_options(MAX, normalize, empty_score)
     problem, axes = describe(
-        options, q, d, q_mask, d_mask, pairwise, candidates, q_sign, d_sign, "sign", reduce
+        MAX,
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        q_weight=q_sign,
+        d_weight=d_sign,
+        weight_name="sign",
+        reduce=reduce,
+        normalize=normalize,
+        empty_score=as_number("empty_score", empty_score),
     )
     return _drop(run(problem, backend).scores, axes)
 
@@ -104,9 +127,56 @@ def smooth_maxsim(
     temperature = as_number("temperature", temperature)
     if not 1e-30 <= temperature <= 1e30:
         raise ValueError(f"temperature must be positive, from 1e-30 to 1e30, got {temperature}")
-    options = max_options(LOGSUMEXP, normalize, empty_score, temperature)
-    problem, axes = describe(options, q, d, q_mask, d_mask, pairwise, candidates, reduce=reduce)
+    problem, axes = describe(
+        LogSumExp(temperature),
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        reduce=reduce,
+        normalize=normalize,
+        empty_score=as_number("empty_score", empty_score),
+    )
     return _drop(run(problem, backend).scores, axes)
+
+
+def token_scores(
+    q: Tokens,
+    d: Tokens,
+    q_mask: Numbers | None = None,
+    d_mask: Numbers | None = None,
+    *,
+    q_sign: Numbers | None = None,
+    d_sign: Numbers | None = None,
+    normalize: bool = False,
+    pairwise: bool = False,
+    candidates: Numbers | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Each query token's term of MaxSim, or with signs of Signed MaxSim."""
+    require_both_signs(q_sign, d_sign)
+    problem, axes = describe(
+        MAX,
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        q_weight=q_sign,
+        d_weight=d_sign,
+        weight_name="sign",
+        normalize=normalize,
+        per_token=True,
+    )
+    queries = problem.q
+    terms = run(problem._replace(q=queries._replace(weight=None)), backend).token_values
+    if queries.weight is not None:
+        signs = padded(queries.rows, queries.weight).where(real_tokens(queries), 0)
+        terms = terms * signs[:, None]
+    return _drop(terms, axes)
 
 
 def matches(
@@ -126,8 +196,17 @@ def matches(
     count from the document's first, masked ones included. Neither has gradients.
     """
     with torch.no_grad():
-        options = Options(MAX, True, bool(normalize))
-        problem, axes = describe(options, q, d, q_mask, d_mask, pairwise, candidates)
+        problem, axes = describe(
+            MAX,
+            q,
+            d,
+            q_mask,
+            d_mask,
+            pairwise=pairwise,
+            candidates=candidates,
+            normalize=normalize,
+            per_token=True,
+        )
         _, similarity, winners = run(problem, backend)
         index = (winners.long() + 1) % 65536 - 1  # unsigned, except that -1 stays
         return _drop(similarity, axes), _drop(index, axes)
@@ -150,9 +229,16 @@ def kernel_counts(
     It adds the axes Lq and K to the shape of `maxsim`. `mu` and `sigma` are `[K]`, default to
     K-NRM's eleven kernels, and get gradients.
     """
-    options = Options(COUNTS, True, True)
     problem, axes = describe(
-        options, q, d, q_mask, d_mask, pairwise, candidates, mu=mu, sigma=sigma
+        Counts(mu, sigma),
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        normalize=True,
+        per_token=True,
     )
     return _drop(run(problem, backend).token_values, axes)
 
@@ -179,16 +265,18 @@ def kernel_pool(
     shift, floor = as_number("shift", shift), as_number("floor", floor)
     if not (0 <= floor < math.inf and -math.inf < shift < math.inf):
         raise ValueError(f"shift must be finite and floor not negative, got {shift} and {floor}")
-    options = Options(COUNTS, False, True, shift=shift, floor=floor)
     problem, axes = describe(
-        options, q, d, q_mask, d_mask, pairwise, candidates, q_weight, mu=mu, sigma=sigma
+        Counts(mu, sigma, shift, floor),
+        q,
+        d,
+        q_mask,
+        d_mask,
+        pairwise=pairwise,
+        candidates=candidates,
+        q_weight=q_weight,
+        normalize=True,
     )
     return _drop(run(problem, backend).scores, axes)
-
-
-def max_options(fold: str, normalize: bool, empty: float, temperature: float = 1.0) -> Options:
-    empty = as_number("empty_score", empty)
-    return Options(fold, False, bool(normalize), empty, 0.0, 0.0, temperature)
 
 
 def _drop(result: Tensor, axes: Axes) -> Tensor:

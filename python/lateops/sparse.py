@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lateops.arguments import as_int64, as_tensor, offsets_of
+from lateops._core.limits import MAX_LENGTH
+from lateops._core.padding import as_int64, offsets_of
+from lateops._input.arguments import as_tensor
 from lateops.ops import matches
 from lateops.packed import Packed
-from lateops.problem import MAX_LENGTH
 
 MAX_VOCABULARY = 1 << 32
 

@@ -10,7 +10,7 @@ import pybind11
 import torch
 
 import lateops
-from lateops.backends import cpu, cuda, triton
+from lateops._backends import cpu, cuda, triton
 from support import builds, emulated_arm, emulated_cuda
 
 HAS_GPU = torch.cuda.is_available()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 import lateops
@@ -22,6 +23,9 @@ class Case:
     d_length: int = 21
     dim: int = 24
     dtype: torch.dtype = torch.float32
+    # In place of `dtype` for one side: a torch dtype, "bits" or "offset_bits".
+    q_dtype: torch.dtype | str | None = None
+    d_dtype: torch.dtype | str | None = None
     masks: str = "holes"
     q_form: str = "padded"
     d_form: str = "padded"
@@ -37,12 +41,20 @@ class Case:
     def is_kernel_op(self):
         return self.op.startswith("kernel")
 
+    @property
+    def dtypes(self):
+        return self.q_dtype or self.dtype, self.d_dtype or self.dtype
+
+    @property
+    def is_signed(self):
+        return self.op == "signed_maxsim" or (self.op == "token_scores" and self.weighted)
+
 
 class Side:
     """Item n has `lengths[n]` rows, of which `mask[n]` says which are real. The rest are poison."""
 
-    def __init__(self, case, count, length, form, device):
-        self.form = form
+    def __init__(self, case, count, length, form, dtype, device):
+        self.form, self.dtype = form, dtype
         ragged = form in ("list", "packed", "jagged")
         self.lengths = (
             torch.randint(length + 1, (count,)) if ragged else torch.full((count,), length)
@@ -58,12 +70,30 @@ class Side:
         self.mask = (real & (positions < self.lengths[:, None])).to(device)
         self.has_mask = case.masks != "none"
         scale = torch.rand(count, length, 1).add(0.5) / case.dim**0.5
-        values = (torch.randn(count, length, case.dim) * scale).to(device, case.dtype)
-        self.values = _poisoned(values, self.mask[..., None]).requires_grad_()
+        values = (torch.randn(count, length, case.dim) * scale).to(device)
+        if dtype in ("bits", "offset_bits"):
+            self.values = (values > 0).float() * 2 - 1
+        elif dtype == torch.int8:
+            self.values = torch.randint_like(values, -128, 128)
+        elif dtype == torch.float8_e4m3fn:
+            self.values = values.to(dtype).float().where(self.mask[..., None], torch.nan)
+        else:
+            self.values = _poisoned(values.to(dtype), self.mask[..., None]).requires_grad_()
+        self.has_gradient = self.values.requires_grad
         self.weight = _poisoned(torch.randn(count, length).to(device), self.mask).requires_grad_()
 
     def present(self, tensor, groups=None):
         """`tensor` (the values, mask or weight) in this side's form."""
+        if tensor.ndim == 3 and self.dtype in ("bits", "offset_bits"):
+            packed = np.packbits(tensor.cpu().numpy() > 0, axis=-1)
+            if self.dtype == "offset_bits":
+                packed = (packed.astype(np.int16) - 128).astype(np.int8)
+            return lateops.Bits(self._laid_out(torch.from_numpy(packed).to(tensor.device), groups))
+        if tensor.ndim == 3 and not self.has_gradient:
+            tensor = tensor.to(self.dtype)
+        return self._laid_out(tensor, groups)
+
+    def _laid_out(self, tensor, groups):
         is_values = tensor.ndim == 3
         if self.form in ("padded", "strided"):
             tensor = tensor if groups is None else tensor.unflatten(0, groups)
@@ -87,7 +117,8 @@ def _poisoned(tensor, real):
 def _strided(tensor):
     """The same values, one element into a larger tensor on every axis."""
     fill = torch.nan if tensor.is_floating_point() else 1
-    larger = torch.nn.functional.pad(tensor, (1, 1) * tensor.ndim, value=fill)
+    wide = tensor.float() if tensor.dtype == torch.float8_e4m3fn else tensor
+    larger = torch.nn.functional.pad(wide, (1, 1) * tensor.ndim, value=fill).to(tensor.dtype)
     return larger[(slice(1, -1),) * tensor.ndim]
 
 
@@ -100,8 +131,8 @@ class Inputs:
         d_form = case.d_form
         if case.pairing == "grouped" and d_form != "strided":
             d_form = "padded"
-        self.q = Side(case, case.queries, case.q_length, case.q_form, device)
-        self.d = Side(case, documents, case.d_length, d_form, device)
+        self.q = Side(case, case.queries, case.q_length, case.q_form, case.dtypes[0], device)
+        self.d = Side(case, documents, case.d_length, d_form, case.dtypes[1], device)
         if case.pairing == "candidates":
             ids = torch.randint(-1, documents, (case.queries, slots))
         elif case.pairing == "all":
@@ -122,9 +153,12 @@ class Inputs:
     def leaves(self):
         """What the op should give gradients for."""
         case, leaves = self.case, {"q": self.q.values, "d": self.d.values}
-        if case.op == "signed_maxsim" or (case.weighted and case.op in ("maxsim", "kernel_pool")):
+        leaves = {
+            name: values for name, values in leaves.items() if getattr(self, name).has_gradient
+        }
+        if case.is_signed or (case.weighted and case.op in ("maxsim", "kernel_pool")):
             leaves["q_weight"] = self.q.weight
-        if case.op == "signed_maxsim":
+        if case.is_signed:
             leaves["d_weight"] = self.d.weight
         if case.is_kernel_op and case.kernels:
             leaves |= {"mu": self.mu, "sigma": self.sigma}
@@ -145,7 +179,7 @@ class Inputs:
             arguments["normalize"] = case.normalize
         if op.endswith("maxsim"):
             arguments["reduce"] = "mean" if case.mean else "sum"
-        if op == "signed_maxsim":
+        if case.is_signed and op != "matches":
             arguments |= {"q_sign": q.present(q.weight), "d_sign": d.present(d.weight, groups)}
         elif op != "matches" and "q_weight" in self.leaves:
             arguments["q_weight"] = q.present(q.weight)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lateops.backends import cpu
+from lateops._backends import cpu
 from support import builds
 
 ARENA_BYTES = 1 << 28

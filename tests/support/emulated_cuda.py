@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from lateops.backends import cuda
+from lateops._backends import cuda
 from support import builds
 
 IS_POSSIBLE = platform.machine() == "x86_64"

@@ -38,8 +38,10 @@ class Exact:
         self.sigma = self.leaves.get("sigma", inputs.sigma.detach().cpu().double())
         self.q_mask, self.d_mask = inputs.q.mask.cpu(), inputs.d.mask.cpu()
         self.cosine = self.case.normalize or self.case.is_kernel_op
-        self.q, self.q_scale = self._rows(self.leaves["q"], self.q_mask)
-        self.d, self.d_scale = self._rows(self.leaves["d"], self.d_mask)
+        q = self.leaves.get("q", inputs.q.values.detach().cpu().double())
+        d = self.leaves.get("d", inputs.d.values.detach().cpu().double())
+        self.q, self.q_scale = self._rows(q, self.q_mask)
+        self.d, self.d_scale = self._rows(d, self.d_mask)
         d_real = self.d_mask[self.ids] & (self.ids >= 0)[..., None]
         self.real = self.q_mask[:, None, :, None] & d_real[:, :, None, :]
         self.empty = ~d_real.any(-1)
@@ -50,7 +52,7 @@ class Exact:
         self.sizes = self.sizes.detach() * self.real
         self.error = SIMILARITY_ERROR * self.sizes
         self.share = self.q_mask.double()
-        if self.case.mean and not self.case.is_kernel_op:
+        if self.case.mean and self.case.op.endswith("maxsim"):
             self.share = self.share / self.share.sum(1, keepdim=True).clamp(min=1)
         weight = self.leaves.get("q_weight", self.share.new_ones(())).where(self.q_mask, 0)
         self.weight = (weight * self.share)[:, None, :]
@@ -82,7 +84,8 @@ class MaxFold:
     def slope_bounds(self, upstream):
         """Bounds on the error of the similarities' gradient, and on any further gradients'."""
         x, bounds = self.x, {}
-        through = (upstream[..., None] * x.weight).abs() * ~x.empty[..., None]
+        per_token = upstream if x.case.op == "token_scores" else upstream[..., None]
+        through = (per_token * x.weight).abs() * ~x.empty[..., None]
         if "d_weight" in x.leaves:
             per_pair = (self.won * (2 * through * self.error)[..., None]).sum(2)
             bounds["d_weight"] = _per_document(x, per_pair)
@@ -145,6 +148,8 @@ def _per_document(x, per_pair):
 def _expected(x, fold):
     if x.case.op == "kernel_counts":
         return fold.counts, fold.count_error
+    if x.case.op == "token_scores":
+        return x.weight * fold.terms, x.weight.abs() * fold.term_error
     weight = x.weight[..., None] if x.case.is_kernel_op else x.weight
     scores, bound = (weight * fold.terms).sum(2), (weight.abs() * fold.term_error).sum(2)
     return (scores, bound) if x.case.is_kernel_op else (scores.masked_fill(x.empty, -1e9), bound)
@@ -159,7 +164,8 @@ def _gradient_bounds(x, fold, upstream):
         for name, unit, scale in (("q", q, x.q_scale), ("d", d, x.d_scale)):
             bounds[name] = (bounds[name] + unit * (unit * bounds[name]).sum(-1, True)) * scale
     if "q_weight" in x.leaves:
-        per_token = upstream.abs().unsqueeze(2) * 2 * fold.term_error
+        spread = upstream if x.case.op == "token_scores" else upstream.unsqueeze(2)
+        per_token = spread.abs() * 2 * fold.term_error
         bounds["q_weight"] = per_token.sum((1, 3) if x.case.is_kernel_op else 1) * x.share
     return bounds
 
@@ -183,11 +189,13 @@ def check(backend, case):
     op = getattr(backend, case.op)
     with torch.no_grad():
         result = with_slots(op(**inputs.arguments()))
-    assert result.dtype == torch.promote_types(case.dtype, torch.float32)
+    assert result.dtype == (torch.float64 if set(case.dtypes) == {torch.float64} else torch.float32)
     assert_within("result", result, expected.detach(), bound.detach())
 
     trained = with_slots(op(**inputs.arguments()))
     assert torch.equal(trained, result), "the result changes when gradients are wanted"
+    if not inputs.leaves:
+        return
     upstream = torch.randn(result.shape)
     found = torch.autograd.grad(trained, list(inputs.leaves.values()), upstream.to(trained))
     wanted = torch.autograd.grad(expected, list(x.leaves.values()), upstream.double())

@@ -16,7 +16,7 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
-import lateops.backends.triton
+import lateops._backends.triton
 from lateops.triton_kernels import launch, repeats
 from lateops.triton_kernels.tiles import Chip
 from support import builds
@@ -47,7 +47,7 @@ class FakeDriver:
         driver.get_current_device = driver.get_current_stream = lambda *_: 0
         driver.get_device_capability = lambda _: (9, 0)
         triton.runtime.driver.set_active(driver)
-        lateops.backends.triton.INTERPRETED = True
+        lateops._backends.triton.INTERPRETED = True
         launch.chip_of = lambda _: Chip(90, 132)
         CompiledKernel.launch_metadata = lambda kernel, *_: setattr(self, "kernel", kernel)
 

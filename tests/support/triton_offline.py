@@ -15,8 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import lateops
-import lateops.backends.triton
-from lateops.problem import Side
+import lateops._backends.triton
+from lateops._core.codecs import OF_DTYPE
+from lateops._core.problem import Side
+from lateops._core.rows import PaddedRows
 from lateops.search.scan import Scanner
 from lateops.triton_kernels import launch
 from lateops.triton_kernels.tiles import Chip
@@ -47,7 +49,7 @@ def compile_calls(target, calls):
 
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
-        mock.patch.object(lateops.backends.triton, "INTERPRETED", True),
+        mock.patch.object(lateops._backends.triton, "INTERPRETED", True),
         mock.patch.object(launch, "chip_of", return_value=chip),
     ):
         calls()
@@ -119,7 +121,12 @@ def _scan():
     for precision, signed in (("int8", False), ("binary", False), ("int8", True), ("exact", True)):
         corpus = lateops.Corpus(d, d_sign=d[..., 0] if signed else None, precision=precision)
         for count in (1, 8):
-            side = Side(q[:count], None, None, signs[:count] if signed else None, 32)
+            side = Side(
+                PaddedRows(q[:count], count, 32),
+                OF_DTYPE[q.dtype],
+                None,
+                signs[:count] if signed else None,
+            )
             if precision == "exact":
                 Scanner(side, "triton").ceilings(corpus._codes, corpus._tables.reach)
             else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lateops import ops
-from lateops.arguments import as_tensor, is_ragged_list
+from lateops._input.arguments import as_tensor, is_ragged_list
 
 
 def nonzero_rows(tokens: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lateops import ops
-from lateops.arguments import as_mask
-from lateops.layouts import read_kernels
+from lateops._input.arguments import as_mask
+from lateops._input.calls import read_kernels
 
 FEATURE_SCALE = 0.01  # keeps sums of logs out of the flat ends of tanh
 NARROWEST_LEARNED = 1e-6
@@ -35,7 +35,7 @@ class KernelPooling(nn.Module):
     ) -> None:
         super().__init__()
         device = next((t.device for t in (mu, sigma) if isinstance(t, Tensor)), None)
-        kernels = read_kernels(mu, sigma, torch.empty(0, dtype=torch.float32, device=device))
+        kernels = read_kernels(mu, sigma, torch.empty(0, device=device), torch.float32)
         if not kernels[1].is_meta and not (kernels[1] > 0).all():
             raise ValueError(f"sigma must be positive, got {kernels[1].tolist()}")
         for name, values in zip(("mu", "sigma"), kernels, strict=True):

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 
 from lateops import ops
-from lateops.layouts import attach, read_candidates, read_side
-from lateops.problem import Side, check_candidates
+from lateops._core import codecs
+from lateops._core.contents import check_candidates
+from lateops._core.problem import Side
+from lateops._core.rows import PackedRows
+from lateops._input.calls import read_candidates
+from lateops._input.per_token import attach, require_both_signs
+from lateops._input.sides import dim_of, read_side, with_dim
 from lateops.search import storage
 from lateops.search.pruning import Search
 from lateops.search.selection import TopK, best_of, read_k
-from lateops.search.streaming import require_both_signs
 from lateops.search.tables import PRECISIONS, Tables, batches_of, encode, joined, read_batch
 
 
@@ -38,10 +42,10 @@ class Corpus:
         pieces, kinds, count, dim = [], set(), 0, None
         with tqdm(desc="Building the corpus", unit=" documents", delay=1) as progress:
             for side in map(read_batch, batches):
-                if side.items == []:  # which tells nothing of D
+                if not dim_of(side):  # which tells nothing of D
                     continue
-                dim = side.values.shape[-1]
-                kinds.add((dim, str(side.values.device), side.weight is not None))
+                dim = dim_of(side)
+                kinds.add((dim, str(side.rows.like.device), side.weight is not None))
                 if len(kinds) > 1:
                     raise ValueError(
                         f"batches must agree in D, device and having signs, got {sorted(kinds)}"
@@ -49,7 +53,7 @@ class Corpus:
                 for piece in encode(side, precision, count):
                     pieces.append(piece)
                     progress.update(len(piece.offsets) - 1)
-                count += side.size
+                count += side.rows.count
         if dim is None:
             raise ValueError("d has no documents; for an empty corpus pass a [0, L, D] tensor")
         self._set(joined(pieces), precision, dim)
@@ -58,10 +62,13 @@ class Corpus:
         self._tables, self.precision, self.dim = tables, precision, dim
         offsets, signs = tables.offsets, tables.signs
         length = int(offsets.diff().max()) if len(self) else 0
-        self._codes = Side(tables.codes, offsets, None, signs, length, None, tables.scales)
-        self._values = (
-            None if tables.values is None else Side(tables.values, offsets, None, signs, length)
-        )
+        codec = codecs.LOW_FIRST_BITS if precision == "binary" else codecs.INT8
+        rows = PackedRows(tables.codes, offsets, len(self), length)
+        self._codes = Side(rows, codec, None, signs, codecs.CodecTables(tables.scales))
+        self._values = None
+        if tables.values is not None:
+            codec = codecs.OF_DTYPE[tables.values.dtype]
+            self._values = Side(rows._replace(values=tables.values), codec, None, signs)
         return self
 
     def __len__(self) -> int:
@@ -118,14 +125,8 @@ class Corpus:
 
     def _read_queries(self, q: Any, q_mask: Any, q_sign: Any) -> tuple[Side, bool]:
         side, single = read_side("q", q, 3)
-        if side.items == []:
-            side = Side(torch.empty(0, 0, self.dim, device=self.device), None, None, None, 0)
-        if side.values.shape[-1] != self.dim:
-            raise ValueError(
-                f"q has D = {side.values.shape[-1]}, expected {self.dim} like the corpus"
-            )
-        side = side.concatenated()
-        if self._values is not None:
-            dtype = torch.promote_types(side.values.dtype, self._values.values.dtype)
-            side = side._replace(values=side.values.to(dtype))
-        return attach("q", side, single, q_mask, q_sign, "sign"), single
+        if not dim_of(side):
+            side = with_dim(side, torch.empty(0, self.dim, device=self.device), codecs.FLOAT32)
+        if dim_of(side) != self.dim:
+            raise ValueError(f"q has D = {dim_of(side)}, expected {self.dim} like the corpus")
+        return attach("q", side.joined(), single, q_mask, q_sign, "sign"), single

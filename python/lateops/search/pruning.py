@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from lateops.dispatch import run
-from lateops.problem import Side
+from lateops._core.dispatch import run
+from lateops._core.parts import sliced
+from lateops._core.problem import Side
 from lateops.search.scan import Scanner, pairing
 from lateops.search.selection import TopK, best_of, merged
-from lateops.search.sides import chunks, gathered, moved, must_move, sliced
+from lateops.search.sides import chunks, gathered, moved, must_move
 
 COPY_BYTES = 1 << 28  # of documents, when they have to move to the queries' device or dtype
 # Past this share of a chunk's pairs, scoring all of them is faster than picking the survivors out.
@@ -34,14 +35,14 @@ class Search:
     def top(self, k: int) -> TopK:
         d, like, found, most = self.scored, self.q.values, None, None
         if must_move(d, like) or not self.scanner.backend:  # the reference copies what it scores
-            most = max(COPY_BYTES // max(4 * like.shape[-1] * d.length, 1), 1)
-        for begin, end in chunks(d.size, self.q.size, most):
+            most = max(COPY_BYTES // max(4 * like.shape[-1] * d.rows.length, 1), 1)
+        for begin, end in chunks(d.rows.count, self.q.rows.count, most):
             survivors = self._survivors(begin, end, k, found)
             if survivors is None:
                 ids = torch.arange(begin, end, device=like.device)
                 scores = self._scores(sliced(d, begin, end), None)
             else:  # whose filling must lose even to a score of -inf
-                ids = survivors.masked_fill(survivors < 0, d.size)
+                ids = survivors.masked_fill(survivors < 0, d.rows.count)
                 scores = self.listed_scores(survivors).masked_fill_(survivors < 0, -torch.inf)
             found = merged(found, best_of(scores, ids, k), k)
         assert found is not None
@@ -49,7 +50,7 @@ class Search:
 
     def _scores(self, d: Side, ids: Tensor | None) -> Tensor:
         d = moved(d, self.q.values)
-        if d.scale is not None:
+        if d.tables.scale is not None:
             return self.scanner.scores(d, ids)
         return run(pairing(self.q, d, ids), self.backend).scores
 
@@ -58,7 +59,7 @@ class Search:
 
         None stands for all of them.
         """
-        if self.reach is None or not (self.scanner.backend and self.q.size):
+        if self.reach is None or not (self.scanner.backend and self.q.rows.count):
             return None
         if self.unscanned or not 0 < 4 * k < end - begin:
             self.unscanned = max(self.unscanned - 1, 0)
@@ -75,5 +76,7 @@ class Search:
         rows, columns = survives.nonzero(as_tuple=True)
         rows = rows.contiguous()
         places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-        survivors = rows.new_full((self.q.size, int(places.max()) + 1 if len(rows) else 0), -1)
+        survivors = rows.new_full(
+            (self.q.rows.count, int(places.max()) + 1 if len(rows) else 0), -1
+        )
         return survivors.index_put_((rows, places), columns + begin)

@@ -8,11 +8,15 @@ error of each query token's term.
 import torch
 from torch import Tensor
 
-from lateops import backends, passes
-from lateops.backends import reference
+from lateops import _backends
+from lateops._backends import reference
+from lateops._core import passes
+from lateops._core.codecs import INT8, CodecTables, product_of
+from lateops._core.folds import CEILING, MAX, Fold
+from lateops._core.padding import padded
+from lateops._core.problem import Pairing, Problem, Side
+from lateops._input.sides import dim_of
 from lateops.ops import EMPTY_SCORE
-from lateops.padding import padded
-from lateops.problem import CEILING, MAX, Options, Problem, Side
 from lateops.search import codes
 
 # Of |q| |d|: five times the ops' own bound, which leaves room for the rounding of the scan and of
@@ -20,10 +24,13 @@ from lateops.search import codes
 ROUNDING, UNDERFLOW = 1e-4, 1e-36
 
 
-def pairing(q: Side, d: Side, candidates: Tensor | None, fold: str = MAX) -> Problem:
-    slots = d.size if candidates is None else candidates.shape[1]
-    options = Options(fold, empty_score=EMPTY_SCORE)
-    return Problem(q, d, candidates is not None, slots, candidates, None, None, options)
+def pairing(q: Side, d: Side, candidates: Tensor | None, fold: Fold = MAX) -> Problem:
+    slots = d.rows.count if candidates is None else candidates.shape[1]
+    pairs, product = (
+        Pairing(candidates is not None, slots, candidates),
+        product_of(q.codec, d.codec, True),
+    )
+    return Problem(q, d, pairs, fold, product, dim_of(q), empty_score=EMPTY_SCORE)
 
 
 class Scanner:
@@ -35,29 +42,20 @@ class Scanner:
         weight = None if q.weight is None else q.weight.float()
         if weight is not None and q.mask is not None:
             weight = weight.where(q.mask, 0)
-        self.q = Side(
-            code.contiguous(), q.offsets, q.mask, weight, q.length, None, scales.contiguous()
-        )
-        self.backend = backends.choose(backend, pairing(self.q, self.q, None))
+        rows = q.rows._replace(values=code.contiguous())
+        self.q = Side(rows, INT8, q.mask, weight, CodecTables(scales.contiguous()))
+        self.backend = _backends.choose(backend, pairing(self.q, self.q, None))
 
     def scores(self, d: Side, candidates: Tensor | None = None) -> Tensor:
         """The scores of the decoded queries and documents."""
         if self.backend:
             return passes.forward(self.backend, pairing(self.q, d, candidates), False).scores
-        return reference.evaluate(
-            pairing(self._decoded(self.q), self._decoded(d), candidates)
-        ).scores
-
-    def _decoded(self, side: Side) -> Side:
-        assert side.scale is not None
-        return side._replace(
-            values=codes.decoded(side.values, side.scale, self.rows.shape[-1]), scale=None
-        )
+        return reference.evaluate(pairing(self.q, d, candidates)).scores
 
     def ceilings(self, d: Side, reach: Tensor) -> Tensor:
         """`[Nq, Nd]`, never below the exact scores. `reach` is that of `Tables`."""
-        assert self.backend and self.q.scale is not None
-        q, near = self.q, self._decoded(self.q).values
+        assert self.backend and self.q.tables.scale is not None
+        q, near = self.q, self.q.values * self.q.tables.scale[..., None]
         sizes = codes.norms(torch.stack([near, self.rows - near])).float()
         # A query token's error is at most slopes . (|d - d'|, |d|).
         slopes = torch.stack([sizes[0], sizes[1] + ROUNDING * sizes.sum(0)])
@@ -68,10 +66,12 @@ class Scanner:
             # lie within 1 of it, which is what the fold looks for.
             errors = slopes[0] * reach[0].max() + slopes[1] * reach[1].max()
             margins = (2 * errors).clamp_(min=UNDERFLOW)
-            in_margins = q._replace(scale=self.q.scale / margins, weight=q.weight * margins)
+            in_margins = q._replace(
+                tables=CodecTables(self.q.tables.scale / margins), weight=q.weight * margins
+            )
             problem = pairing(in_margins, d, None, CEILING)
             estimates = passes.forward(self.backend, problem, False).scores
             weighted, reach = slopes * q.weight.abs(), reach * reach[2]
         for slope, size in zip(weighted, reach, strict=False):
-            estimates.addcmul_(padded(q, slope).sum(1, keepdim=True), size)
-        return estimates.add_(UNDERFLOW * q.length)
+            estimates.addcmul_(padded(q.rows, slope).sum(1, keepdim=True), size)
+        return estimates.add_(UNDERFLOW * q.rows.length)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lateops.arguments import offsets_of
-from lateops.problem import Side
+from lateops._core.codecs import CodecTables
+from lateops._core.padding import offsets_of
+from lateops._core.problem import Side
+from lateops._core.rows import PackedRows
 
 CHUNK_SCORES = 1 << 20
 
@@ -18,42 +20,32 @@ def chunks(documents: int, queries: int, most: int | None = None) -> Iterator[tu
         yield begin, min(begin + step, documents)
 
 
-def sliced(side: Side, begin: int, end: int) -> Side:
-    """Items [begin, end) as a side of their own, without copying rows. Offsets must be valid."""
-    if end - begin == side.size:
-        return side
-    values, offsets, mask, weight, length, items, scale = side
-    rows = slice(begin, end)
-    if offsets is not None:
-        rows = slice(int(offsets[begin]), int(offsets[end]))
-        offsets = offsets[begin : end + 1] - rows.start
-    mask, weight, scale = (None if t is None else t[rows] for t in (mask, weight, scale))
-    return Side(values[rows], offsets, mask, weight, length, items and items[begin:end], scale)
-
-
 def gathered(d: Side, ids: Tensor) -> tuple[Side, Tensor]:
     """A copy of just the listed documents of a packed side, and their ids in it."""
-    assert d.offsets is not None
     kept = ids[ids >= 0].unique()
     renumbered = torch.searchsorted(kept, ids).where(ids >= 0, -1)
-    kept = kept.to(d.offsets.device)
-    starts, lengths = d.offsets[kept], d.offsets[kept + 1] - d.offsets[kept]
+    kept = kept.to(d.values.device)
+    starts, lengths = d.rows.offsets[kept], d.rows.offsets.diff()[kept]
     offsets = offsets_of(lengths)
     rows = (starts - offsets[:-1]).repeat_interleave(lengths)
     rows += torch.arange(len(rows), device=rows.device)
-    weight, scale = (None if t is None else t[rows] for t in (d.weight, d.scale))
-    return Side(d.values[rows], offsets, None, weight, d.length, None, scale), renumbered
+    weight = None if d.weight is None else d.weight[rows]
+    packed = PackedRows(d.values[rows], offsets, len(kept), d.rows.length)
+    return Side(packed, d.codec, None, weight, d.tables.of_tokens(rows)), renumbered
 
 
 def must_move(d: Side, like: Tensor) -> bool:
-    return d.values.device != like.device or (d.scale is None and d.values.dtype is not like.dtype)
+    return d.values.device != like.device
 
 
 def moved(d: Side, like: Tensor) -> Side:
-    """An unmasked side on the queries' device, and unless it holds codes, in their dtype."""
+    """An unmasked packed side on the queries' device."""
     if not must_move(d, like):
         return d
-    tables = (d.offsets, d.weight, d.scale)
-    offsets, weight, scale = (None if t is None else t.to(like.device) for t in tables)
-    values = d.values.to(like.device, like.dtype if scale is None else None)
-    return Side(values, offsets, None, weight, d.length, None, scale)
+    d = gathered(d, torch.arange(d.rows.count))[0]
+    values, offsets, weight, *tables = (
+        None if t is None else t.to(like.device)
+        for t in (d.values, d.rows.offsets, d.weight, *d.tables)
+    )
+    rows = d.rows._replace(values=values, offsets=offsets)
+    return Side(rows, d.codec, None, weight, CodecTables(*tables))

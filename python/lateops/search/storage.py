@@ -13,7 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lateops.problem import MAX_DIM, MAX_LENGTH, check_offsets
+from lateops._core.contents import check_rows
+from lateops._core.limits import MAX_DIM, MAX_LENGTH
+from lateops._core.rows import PackedRows
 from lateops.search.tables import PRECISIONS, Tables
 
 FORMAT, VERSION = "lateops.corpus", 1
@@ -89,7 +91,7 @@ def _read_tables(data: mmap.mmap, precision: str, dim: int) -> tuple[Tables, str
     tokens, exact = len(scales), precision == "exact"
     if not len(offsets):
         raise ValueError("it has no offsets")
-    check_offsets("the corpus", offsets, tokens, MAX_LENGTH)
+    check_rows("the corpus", PackedRows(scales, offsets, len(offsets) - 1, MAX_LENGTH))
     kind, width = ("U8", -(-dim // 8)) if precision == "binary" else ("I8", dim)
     tables = Tables(
         offsets,

@@ -1,21 +1,17 @@
 """Top-k over tensors, a chunk of documents at a time."""
 
-from typing import Any
-
 import torch
 
 from lateops import ops
-from lateops.dispatch import run
-from lateops.layouts import describe
-from lateops.problem import MAX, check_offsets
+from lateops._core.dispatch import run
+from lateops._core.folds import MAX
+from lateops._core.parts import sliced
+from lateops._core.problem import Pairing
+from lateops._input.arguments import as_number
+from lateops._input.calls import describe, read_candidates
+from lateops._input.per_token import require_both_signs
 from lateops.search.selection import TopK, best_of, merged, read_k
-from lateops.search.sides import chunks, sliced
-
-
-def require_both_signs(q_sign: Any, d_sign: Any) -> None:
-    if (q_sign is None) != (d_sign is None):
-        missing = "q_sign" if q_sign is None else "the documents' d_sign"
-        raise ValueError(f"signs go on both sides or on neither, and {missing} is missing")
+from lateops.search.sides import chunks
 
 
 @torch.no_grad()
@@ -26,6 +22,7 @@ def topk(
     q_mask: ops.Numbers | None = None,
     d_mask: ops.Numbers | None = None,
     *,
+    q_weight: ops.Numbers | None = None,
     q_sign: ops.Numbers | None = None,
     d_sign: ops.Numbers | None = None,
     normalize: bool = False,
@@ -39,24 +36,32 @@ def topk(
     Gives `(values, ids)`, both `[Nq, min(k, Nd)]`: best first, NaN before all, and equal scores by
     lowest id. Memory does not grow with Nd. There are no gradients.
     """
-    k, options = read_k(k), ops.max_options(MAX, normalize, empty_score)
+    k = read_k(k)
     require_both_signs(q_sign, d_sign)
     problem, axes = describe(
-        options, q, d, q_mask, d_mask, False, candidates, q_sign, d_sign, "sign", reduce
+        MAX,
+        q,
+        d,
+        q_mask,
+        d_mask,
+        candidates=candidates,
+        q_weight=q_sign if q_weight is None else q_weight,
+        d_weight=d_sign,
+        weight_name="sign",
+        reduce=reduce,
+        normalize=normalize,
+        empty_score=as_number("empty_score", empty_score),
     )
     found, documents, device = None, problem.d, problem.q.values.device
-    if problem.listed:  # the scores are no larger than the list
-        ids = (
-            torch.arange(problem.slots, device=device) if candidates is None else problem.candidates
-        )
-        assert ids is not None
+    if problem.pairing.listed:  # the scores are no larger than the list
+        ids = torch.arange(problem.pairing.slots, device=device)
+        if candidates is not None:  # as given, since those that pick from a list are renumbered
+            ids = read_candidates(candidates, problem.q, bool(axes) and axes[0] == 0)
         found = best_of(run(problem, backend).scores, ids, k)
     else:
-        if documents.offsets is not None and documents.items is None:
-            check_offsets("d", documents.offsets, len(documents.values), documents.length)
-        problem = problem._replace(q=problem.q.concatenated())
-        for begin, end in chunks(documents.size, problem.q.size):
-            part = problem._replace(d=sliced(documents, begin, end), slots=end - begin)
+        for begin, end in chunks(documents.rows.count, problem.q.rows.count):
+            pairing = Pairing(False, end - begin)
+            part = problem._replace(d=sliced(documents, begin, end), pairing=pairing)
             ids = torch.arange(begin, end, device=device)
             found = merged(found, best_of(run(part, backend).scores, ids, k), k)
     assert found is not None

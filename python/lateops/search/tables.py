@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lateops.arguments import axes_of, is_list, offsets_of
-from lateops.layouts import attach, read_side
-from lateops.padding import compacted
-from lateops.problem import Side, check_offsets
+from lateops._core.contents import check_rows
+from lateops._core.padding import compacted, offsets_of
+from lateops._core.parts import sliced
+from lateops._core.problem import Side
+from lateops._input.per_token import attach
+from lateops._input.sides import is_one_batch, read_side
 from lateops.search import codes
-from lateops.search.sides import chunks, sliced
+from lateops.search.sides import chunks
 
 PRECISIONS = ("exact", "int8", "binary")
 BUILD_TOKENS = 1 << 16  # at a time, which bounds the temporaries
@@ -36,11 +37,7 @@ class Tables(NamedTuple):
 
 def batches_of(d: Any, d_mask: Any, d_sign: Any) -> Iterable[Any]:
     """`d` if it is an iterable of batches, or else the one batch that it is."""
-    if is_list(d):
-        is_whole = not len(d) or axes_of(d) in (2, 3)
-    else:
-        is_whole = isinstance(d, (Tensor, np.ndarray, str)) or not isinstance(d, Iterable)
-    if is_whole:
+    if is_one_batch(d) or isinstance(d, str) or not isinstance(d, Iterable):
         return [{"d": d, "d_mask": d_mask, "d_sign": d_sign}]
     if d_mask is not None or d_sign is not None:
         raise ValueError(
@@ -56,15 +53,15 @@ def read_batch(batch: Any) -> Side:
             f'a batch must have "d", and may have "d_mask" and "d_sign", got {list(fields)}'
         )
     side, single = read_side("d", fields["d"], 3)
-    if side.offsets is not None:
-        check_offsets("d", side.offsets, len(side.values), side.length)
+    check_rows("d", side.rows)
     return attach("d", side, single, fields.get("d_mask"), fields.get("d_sign"), "sign")
 
 
 def encode(side: Side, precision: str, first_id: int) -> Iterator[Tables]:
     """The side's documents, in pieces."""
-    for begin, end in chunks(side.size, 1, max(BUILD_TOKENS // max(side.length, 1), 1)):
-        rows, offsets, _, signs, *_ = compacted(sliced(side, begin, end).concatenated())
+    for begin, end in chunks(side.rows.count, 1, max(BUILD_TOKENS // max(side.rows.length, 1), 1)):
+        part = compacted(sliced(side, begin, end))
+        rows, offsets, signs = part.values, part.rows.offsets, part.weight
         assert offsets is not None
         owners = torch.repeat_interleave(offsets.diff())
         finite = rows.float().isfinite().all(1) & (True if signs is None else signs.isfinite())

@@ -8,10 +8,13 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from lateops.problem import Gradients, Problem, Results
+from lateops._core.codecs import LOW_FIRST_BITS
+from lateops._core.problem import Gradients, Problem, Results, Side
+from lateops._core.rows import TableRows
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
+CHECKS_CONTENTS = False
 MISSING: str | None = None
 if not find_spec("triton"):
     MISSING = "Triton is not installed"
@@ -31,15 +34,19 @@ def declines(problem: Problem) -> str | None:
     return None if capability(values.device)[0] >= 8 else "it needs compute capability 8.0 or later"
 
 
+def reads(side: Side, problem: Problem) -> bool:
+    return side.codec in (problem.product, LOW_FIRST_BITS) and type(side.rows) is not TableRows
+
+
 def forward(problem: Problem, results: Results) -> None:
-    from lateops.triton_kernels import launch
+    from lateops._backends.triton import launch
 
     with torch.cuda.device(problem.q.values.get_device()):
-        launch.forward(problem.concatenated(), results)
+        launch.forward(problem, results)
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    from lateops.triton_kernels import launch
+    from lateops._backends.triton import launch
 
     with torch.cuda.device(problem.q.values.get_device()):
         return launch.backward(problem, saved, upstream, wanted)

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lateops.tracing import is_plain_eager
+from lateops._core.tracing import is_plain_eager
 
 DEFAULT_MU = (1.0, 0.9, 0.7, 0.5, 0.3, 0.1, -0.1, -0.3, -0.5, -0.7, -0.9)
 DEFAULT_SIGMA = (0.001,) + (0.1,) * 10

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lateops.backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
-from lateops.problem import COUNTS, MAX, Gradients, Problem, Results, Side
-from lateops.triton_kernels import arguments, repeats, tiles
+from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
+from lateops._backends.triton import repeats, tiles
+from lateops._backends.triton.tiles import Chip, Tile, Work, power_of_two
+from lateops._core.folds import Backward
+from lateops._core.problem import Gradients, Problem, Results, Side
+from lateops.triton_kernels import arguments
 from lateops.triton_kernels.arguments import Pairing, Plan, Settings, SideArguments, opaque
 from lateops.triton_kernels.backward import (
     Saved,
@@ -21,7 +24,6 @@ from lateops.triton_kernels.backward import (
 from lateops.triton_kernels.finish import Outputs, finish_kernel
 from lateops.triton_kernels.folds import ARGMAX, FOLDS
 from lateops.triton_kernels.forward import forward_kernel
-from lateops.triton_kernels.tiles import Chip, Tile, Work, power_of_two
 
 # Programs per multiprocessor. Many even out ragged work; few keep partial sums small.
 FORWARD_PROGRAMS, BACKWARD_PROGRAMS = 32, 4
@@ -60,7 +62,8 @@ def _strides(values: Tensor) -> tuple[int, ...]:
 
 
 def _side_arguments(side: Side, strides: tuple[int, ...], alignment: int) -> SideArguments:
-    values, offsets, mask, weight, length, _, scale = side
+    values, offsets, length = side.values, side.rows.offsets, side.rows.length
+    mask, weight, scale = side.mask, side.weight, side.tables.scale
     group, item, row = strides
     group_size = None
     if values.ndim == 4:
@@ -74,7 +77,7 @@ def _side_arguments(side: Side, strides: tuple[int, ...], alignment: int) -> Sid
         None if mask is None else mask.view(torch.uint8),
         weight,
         scale,
-        opaque(side.size),
+        opaque(side.rows.count),
         opaque(length),
         opaque(math.prod(values.shape[:-1])),
         group_size,
@@ -87,26 +90,29 @@ def _side_arguments(side: Side, strides: tuple[int, ...], alignment: int) -> Sid
 def _precision(chip: Chip, problem: Problem) -> str:
     if not chip.capability or problem.q.values.dtype is not torch.float32:
         return "ieee"
-    allowed = problem.options.fold != COUNTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = (
+        not problem.fold.needs_exact_products
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
     return "tf32" if allowed else "tf32x3"
 
 
 def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: int) -> Launch:
     """`density` is the number of programs to aim for on each multiprocessor."""
-    q, d, listed, slots, candidates, mu, sigma, options = problem
-    values, queries = q.values, q.size
+    q, d, (listed, slots, candidates), fold = problem[:4]
+    values, queries = q.values, q.rows.count
     chip, dim, element_bytes = chip_of(values.device), values.shape[-1], values.element_size()
     q_strides, d_strides = _strides(values), _strides(d.values)
     alignment = math.gcd(dim, *q_strides, *d_strides, 16 // element_bytes)
     aligned = math.gcd(alignment * element_bytes, values.data_ptr(), d.values.data_ptr()) == 16
-    narrow = q.length * (1 if listed else queries) <= tiles.NARROW_ROWS
-    dense = FOLDS[options.fold].slopes is not None
-    tile = choose(chip, Work(element_bytes, dim, aligned, options.normalize, dense, narrow))
+    narrow = q.rows.length * (1 if listed else queries) <= tiles.NARROW_ROWS
+    dense = FOLDS[fold.name].slopes is not None
+    tile = choose(chip, Work(element_bytes, dim, aligned, problem.normalize, dense, narrow))
 
-    span = min(max(q.length, 1), tile.rows)
+    span = min(max(q.rows.length, 1), tile.rows)
     most_queries = 1 if listed else tiles.QUERIES_PER_TILE
     queries_per_tile = min(tile.rows // span, most_queries)
-    chunks = _ceil_div(max(q.length, 1), tile.rows)
+    chunks = _ceil_div(max(q.rows.length, 1), tile.rows)
     query_tiles = _ceil_div(queries, queries_per_tile) * chunks
     slots_per_program = _ceil_div(slots, _ceil_div(density * chip.multiprocessors, query_tiles))
     slices = _ceil_div(slots, slots_per_program)
@@ -116,10 +122,10 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
         *tile[:3],
         dim,
         alignment,
-        problem.width,
-        power_of_two(problem.width),
+        problem.fold.width,
+        power_of_two(problem.fold.width),
         most_queries,
-        options.normalize,
+        problem.normalize,
         _precision(chip, problem),
     )
     compiling = {"num_warps": tile.warps, "num_stages": tile.stages, **_FUSED}
@@ -129,7 +135,9 @@ def _prepare(problem: Problem, choose: Callable[[Chip, Work], Tile], density: in
         _side_arguments(q, q_strides, alignment),
         _side_arguments(d, d_strides, alignment),
         Pairing(candidates, *map(opaque, sizes)),
-        Settings(mu, sigma, options.empty_score, options.shift, options.floor, options.temperature),
+        Settings(
+            fold.mu, fold.sigma, problem.empty_score, fold.shift, fold.floor, fold.temperature
+        ),
         plan,
         chunks,
         slices,
@@ -148,8 +156,10 @@ def forward(problem: Problem, results: Results) -> None:
     scores, token_values, winners = results
     if scores is not None and launch.chunks > 1:
         scores = scores.new_empty(launch.chunks, *scores.shape)
-    fold = FOLDS[problem.options.fold]
-    if problem.options.fold == MAX and (winners is not None or problem.d.weight is not None):
+    fold = FOLDS[problem.fold.name]
+    if problem.fold.backward is Backward.SPARSE and (
+        winners is not None or problem.d.weight is not None
+    ):
         fold = ARGMAX
     grid = (launch.programs, 1, 1)
     passed = (*launch[:3], fold, launch.settings, scores, token_values, winners, launch.plan)
@@ -162,7 +172,7 @@ def forward(problem: Problem, results: Results) -> None:
 
 
 def backward(problem: Problem, results: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    is_sparse = problem.options.fold == MAX
+    is_sparse = problem.fold.backward is Backward.SPARSE
     launch = _prepare(problem, tiles.backward_tile, BACKWARD_PROGRAMS)
     if not is_sparse:  # the weights are already in `upstream`
         launch = launch._replace(q=launch.q._replace(weight=None))
@@ -187,7 +197,7 @@ def _gradient_depth(problem: Problem) -> tuple[int, int]:
 
 def _finish(side: Side, rows_of: SideArguments, sums: Tensor, out: Outputs, plan: Plan) -> None:
     rows = tiles.whole_rows(plan.dim.value)
-    grid = (side.size * _ceil_div(side.length, rows),)
+    grid = (side.rows.count * _ceil_div(side.rows.length, rows),)
     finish_kernel[grid](
         rows_of, sums, len(sums), out, plan, rows, power_of_two(plan.dim.value), **_FUSED
     )
@@ -196,10 +206,10 @@ def _finish(side: Side, rows_of: SideArguments, sums: Tensor, out: Outputs, plan
 def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
     d, plan, (depth, depth_blocks) = problem.d, launch.plan, _gradient_depth(problem)
     sums = None if depth_blocks == 1 else saved.upstream.new_empty(1, *d.values.shape)
-    grid = (d.size * _ceil_div(d.length, plan.columns.value), depth_blocks)
-    policy, pairs = FOLDS[problem.options.fold], pairs_by_document(problem)
+    grid = (d.rows.count * _ceil_div(d.rows.length, plan.columns.value), depth_blocks)
+    policy, pairs = FOLDS[problem.fold.name], pairs_by_document(problem)
     # A masked query token has no winner, so the max need not wait for the mask.
-    q = launch.q._replace(mask=None) if problem.options.fold == MAX else launch.q
+    q = launch.q._replace(mask=None) if problem.fold.backward is Backward.SPARSE else launch.q
     document_kernel[grid](
         q,
         *launch[1:3],
@@ -220,7 +230,7 @@ def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outp
 def _sparse_query_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
     plan = launch.plan
     shape = tiles.whole_rows(plan.dim.value), power_of_two(plan.dim.value)
-    sparse_query_kernel[(problem.q.size * problem.q.length,)](
+    sparse_query_kernel[(problem.q.rows.count * problem.q.rows.length,)](
         *launch[:3], saved, out, plan, *shape, **_FUSED
     )
 
@@ -233,7 +243,7 @@ def _dense_query_gradient(
     depth, depth_blocks = _gradient_depth(problem)
     sums = None if gradient is None else new(launch.slices, *gradient.shape)
     kernels = new(launch.programs, 2, plan.padded_width.value) if wants_kernels else None
-    policy = FOLDS[problem.options.fold]
+    policy = FOLDS[problem.fold.name]
     dense_query_kernel[(launch.programs, 1 if sums is None else depth_blocks)](
         *launch[:3], policy, launch.settings, saved, sums, kernels, plan, depth, **launch.options
     )

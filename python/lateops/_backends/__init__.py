@@ -1,7 +1,7 @@
 """Chooses who computes a problem.
 
 A backend is a module with `MISSING` (why it is not installed, or None), `declines(problem)` (a
-reason, or None), `forward(problem, results)` and `backward(problem, saved, upstream, wanted)`.
+reason, or None), and the functions of `passes.Backend`.
 """
 
 import warnings
@@ -10,8 +10,9 @@ from types import ModuleType
 
 import torch
 
-from lateops.backends import cpu, cuda, triton
-from lateops.problem import Problem
+from lateops._backends import cpu, cuda, triton
+from lateops._core.codecs import FLOAT64
+from lateops._core.problem import Problem
 
 COMPILED = {"cpu": cpu, "triton": triton, "cuda": cuda}
 NAMES = ("auto", *COMPILED, "reference")
@@ -21,7 +22,7 @@ def choose(name: str, problem: Problem) -> ModuleType | None:
     """The backend to use, or None for the reference. A named one that cannot run raises."""
     values = problem.q.values
     if name == "auto":
-        if values.dtype is torch.float64 or not (values.is_cpu or values.is_cuda):
+        if problem.product is FLOAT64 or not (values.is_cpu or values.is_cuda):
             return None
         # CUDA is only to be preferred where a run on hardware has shown it right and faster.
         backend = cpu if values.is_cpu else triton
@@ -33,8 +34,8 @@ def choose(name: str, problem: Problem) -> ModuleType | None:
     if name not in NAMES:
         raise ValueError(f"backend must be one of {NAMES}, got {name!r}")
     backend = COMPILED[name]
-    if values.dtype is torch.float64:
-        raise TypeError(f'backend="{name}" takes no float64; "reference" does')
+    if problem.product is FLOAT64:
+        raise TypeError(f'backend="{name}" takes no float64 on both sides; "reference" does')
     if values.is_meta:
         return backend
     if backend.MISSING:

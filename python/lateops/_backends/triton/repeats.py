@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from lateops.problem import Problem, Results
+from lateops._core.problem import Problem, Results
 
 REMEMBERED_SHAPES = 4096
 
@@ -40,14 +40,22 @@ def _repeat_of(*facts: object) -> Repeat:
 
 def find(problem: Problem, results: Results, precision: str) -> tuple[Repeat, list[int | None]]:
     """The repeat for all that a launch depends on, and the addresses to call it with."""
-    q, d, listed, slots, candidates, mu, sigma, options = problem
+    q, d, (listed, slots, candidates), fold = problem[:4]
+    mu, sigma = fold.mu, fold.sigma
+    options = (fold.name, fold.temperature, fold.shift, fold.floor, *problem[4:])
     a, b = q.values, d.values
-    tensors = (*q[:4], q.scale, *d[:4], d.scale, candidates, mu, sigma, *results)
+    tensors = (
+        *(t for s in (q, d) for t in (s.values, s.rows.offsets, s.mask, s.weight, s.tables.scale)),
+        candidates,
+        mu,
+        sigma,
+        *results,
+    )
     addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     repeat = _repeat_of(
-        *(a.shape, a.stride(), q.size, q.length),
-        *(b.shape, b.stride(), d.size, d.length),
-        *(b.dtype, b.get_device(), listed, slots, problem.width, options, precision),
+        *(a.shape, a.stride(), q.rows.count, q.rows.length),
+        *(b.shape, b.stride(), d.rows.count, d.rows.length),
+        *(b.dtype, b.get_device(), listed, slots, fold.width, options, precision),
         # Triton specialises on whether an address is a multiple of 16.
         *[address and address % 16 for address in addresses],
     )

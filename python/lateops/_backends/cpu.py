@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lateops.arguments import as_int64
-from lateops.backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
-from lateops.backends.native import pack_gradients, pack_problem
-from lateops.problem import MAX, Gradients, Problem, Results
+from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
+from lateops._backends.native import pack_gradients, pack_problem
+from lateops._core.codecs import LOW_FIRST_BITS
+from lateops._core.folds import Backward
+from lateops._core.problem import Gradients, Problem, Results, Side
+from lateops._core.rows import TableRows
 
+CHECKS_CONTENTS = False
 MISSING: str | None = None
 INSTRUCTION_SETS: dict[str, Any] = {}  # those this chip runs, best first
 try:
@@ -33,32 +36,32 @@ if not MISSING:
 
 
 def declines(problem: Problem) -> str | None:
-    values = problem.q.values
-    return None if values.is_cpu else f"it takes CPU tensors, got {values.device}"
+    like = problem.q.rows.like
+    return None if like.is_cpu else f"it takes CPU tensors, got {like.device}"
+
+
+def reads(side: Side, problem: Problem) -> bool:
+    rows = side.rows
+    is_addressed = type(rows) is not TableRows or rows.addresses is not None
+    return is_addressed and side.codec in (problem.product, LOW_FIRST_BITS)
 
 
 def forward(problem: Problem, results: Results) -> None:
-    q, items, addresses = problem.q, problem.d.items, None
-    if items and all(map(Tensor.is_contiguous, items)):
-        # Concatenating a corpus takes longer than scoring it, so the kernels read it where it lies.
-        addresses = as_int64(list(map(Tensor.data_ptr, items)))
-        problem = problem._replace(q=q.concatenated())
-    else:
-        problem = problem.concatenated()
-    if q.mask is not None or q.offsets is not None:  # the kernels only visit real tokens
+    q = problem.q
+    if q.mask is not None or q.rows.offsets is not None:  # the kernels only visit real tokens
         if results.token_values is not None:
             results.token_values.zero_()
         if results.winners is not None:
             results.winners.fill_(-1)
-    packed = pack_problem(problem, results, addresses)
+    packed = pack_problem(problem, results)
     INSTRUCTION_SETS[instruction_set].forward(packed, THREAD_POOL, torch.get_num_threads())
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
     out = allocate_gradients(problem, wanted, _huge)
-    gathers = problem.options.fold == MAX and (wanted.d or wanted.d_weight)
-    pairs = pairs_by_document(problem) if gathers else (None, None)
-    kernels = upstream.new_empty(2, problem.width) if wanted.mu or wanted.sigma else None
+    gathers = problem.fold.backward is Backward.SPARSE and (wanted.d or wanted.d_weight)
+    pairs = pairs_by_document(problem, gathers)
+    kernels = upstream.new_empty(2, problem.fold.width) if wanted.mu or wanted.sigma else None
     packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
     INSTRUCTION_SETS[instruction_set].backward(*packed, THREAD_POOL, torch.get_num_threads())
     return with_kernel_gradients(out, kernels, wanted)

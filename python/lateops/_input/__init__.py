@@ -1,0 +1,1 @@
+"""Reads arguments as users have them, and checks them once."""
