@@ -1,9 +1,12 @@
-# The library cpu_kernels: kernels.cpp once per instruction set in instruction_sets.h.
+# The library cpu_kernels: kernels.cpp and the folders' sources, once per instruction set in instruction_sets.h.
 set(KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels are tuned at -O2; sanitizers build faster below")
 add_library(cpu_kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/threads.cpp)
 
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS
+  ${CMAKE_CURRENT_LIST_DIR}/kernels.cpp ${CMAKE_CURRENT_LIST_DIR}/*/*.cpp)
+
 function(add_instruction_set name)
-  add_library(${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cpp)
+  add_library(${name} OBJECT ${KERNEL_SOURCES})
   target_compile_definitions(${name} PRIVATE LATEOPS_ISA=${name})
   # With -ftree-ter, GCC 12 keeps two copies of each integer sum, and the int8 scan takes twice as long.
   target_compile_options(${name} PRIVATE

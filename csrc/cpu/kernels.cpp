@@ -2,9 +2,13 @@
 // standard containers: the linker would merge their copies across instruction sets.
 #include "kernels.h"
 
-#include "dense_backward.h"
-#include "forward.h"
-#include "sparse_backward.h"
+#include "folds/ceiling.h"
+#include "folds/counts.h"
+#include "folds/logsumexp.h"
+#include "folds/max.h"
+#include "passes/dense_backward.h"
+#include "passes/forward.h"
+#include "passes/sparse_backward.h"
 
 namespace lateops::LATEOPS_ISA {
 namespace {

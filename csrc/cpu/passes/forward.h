@@ -2,8 +2,8 @@
 // the shapes alone, so results do not depend on the number of threads.
 #pragma once
 
-#include "folds.h"
-#include "threads.h"
+#include "../folds/fold.h"
+#include "../threads.h"
 
 namespace lateops::LATEOPS_ISA {
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "../problem.h"
+#include "../../problem.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>

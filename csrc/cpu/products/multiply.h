@@ -2,9 +2,9 @@
 // Rows are read in place through a table of pointers, so documents need no packing.
 #pragma once
 
-#include "prefetch.h"
+#include "../vectors/prefetch.h"
+#include "../vectors/shuffles.h"
 #include "products.h"
-#include "shuffles.h"
 
 namespace lateops::LATEOPS_ISA {
 

@@ -1,7 +1,7 @@
 // The dtypes. An element says how a vector of floats is stored.
 #pragma once
 
-#include "simd.h"
+#include "../vectors/simd.h"
 
 namespace lateops::LATEOPS_ISA {
 

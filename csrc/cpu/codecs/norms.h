@@ -1,10 +1,10 @@
 // Inverse norms of rows, for cosines.
 #pragma once
 
-#include "prefetch.h"
+#include "../vectors/prefetch.h"
+#include "../vectors/shuffles.h"
+#include "../vectors/vector_math.h"
 #include "rows.h"
-#include "shuffles.h"
-#include "vector_math.h"
 
 namespace lateops::LATEOPS_ISA {
 

@@ -2,7 +2,7 @@
 // several turns, so the scratch space stays the size of a tile.
 #pragma once
 
-#include "buffer.h"
+#include "../vectors/buffer.h"
 #include "words.h"
 
 namespace lateops::LATEOPS_ISA {

@@ -1,7 +1,7 @@
 // From sums to a token's gradients: the last step of both backward passes, for both sides.
 #pragma once
 
-#include "norms.h"
+#include "../codecs/norms.h"
 
 namespace lateops::LATEOPS_ISA {
 

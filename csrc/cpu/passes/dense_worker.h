@@ -2,8 +2,8 @@
 // turned into slopes, and multiplied by each side's rows to give the other's gradient.
 #pragma once
 
+#include "../folds/fold.h"
 #include "document_gradient.h"
-#include "folds.h"
 
 namespace lateops::LATEOPS_ISA {
 

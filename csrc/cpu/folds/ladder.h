@@ -4,8 +4,8 @@
 //   height_n = exp(-x^2 / 2 sigma^2) * exp(step x / sigma^2)^n * exp(-(n step)^2 / 2 sigma^2).
 #pragma once
 
-#include "document_rows.h"
-#include "vector_math.h"
+#include "../products/document_rows.h"
+#include "../vectors/vector_math.h"
 
 namespace lateops::LATEOPS_ISA {
 

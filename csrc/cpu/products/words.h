@@ -1,8 +1,8 @@
 // How a dtype's rows become the 32-bit words that the product multiplies.
 #pragma once
 
+#include "../codecs/norms.h"
 #include "multiply.h"
-#include "norms.h"
 
 namespace lateops::LATEOPS_ISA {
 

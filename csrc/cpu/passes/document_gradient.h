@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
-#include "buffer.h"
+#include "../threads.h"
+#include "../vectors/buffer.h"
 #include "row_gradient.h"
-#include "threads.h"
 
 namespace lateops::LATEOPS_ISA {
 

@@ -2,9 +2,9 @@
 // it was matched with, and one thread owns each item, so there are no atomics.
 #pragma once
 
-#include "buffer.h"
+#include "../threads.h"
+#include "../vectors/buffer.h"
 #include "row_gradient.h"
-#include "threads.h"
 
 namespace lateops::LATEOPS_ISA {
 

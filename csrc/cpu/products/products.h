@@ -2,7 +2,7 @@
 // add(sums, row word, query words) adds the products to a vector of Sums.
 #pragma once
 
-#include "simd.h"
+#include "../vectors/simd.h"
 
 namespace lateops::LATEOPS_ISA {
 
