@@ -12,6 +12,7 @@ TRITON_VERSIONS := 3.6.0 3.9.0
 SUITE := $(patsubst %,tests/test_%.py,accuracy known_faults layouts errors search memory torch gpu)
 SMALL_SUITE := $(SUITE) -k "not test_large and not two_to_the_31 and not 65535"
 
+.PHONY: test-compiled
 .PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
 	test-gpu gpu-wheels bench lint fields format
 
@@ -26,6 +27,12 @@ test-suite: .venv/built .venv/extras
 test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version \
 		$(PYTEST) -k triton $(SUITE) tests/test_properties.py $(wildcard tests/test_triton_*.py) || exit; done
+
+# Runs the kernels as compiled for sm_90, on the CPU. ttsem reads the IR of Triton 3.8 only.
+COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled accuracy known_faults)
+test-compiled: .venv/built .venv/extras .venv/triton-3.8.0 .venv/ttsem-0.1.0
+	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0:$(CURDIR)/.venv/ttsem-0.1.0 \
+		$(PYTEST) --backends=compiled $(COMPILED_TESTS)
 
 test-sanitizers: .venv/built .venv/extras
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
@@ -95,6 +102,10 @@ format: .venv/extras
 # Triton 3.6's interpreter needs NumPy below 2.4.
 .venv/triton-%: | .venv/bin/python
 	$(BIN)/python $(PIP) --no-compile --no-deps --target $@ triton==$* "numpy<2.4"
+
+# It asks for Python 3.12, but runs on 3.11 too.
+.venv/ttsem-%: | .venv/bin/python
+	$(BIN)/python $(PIP) --no-compile --no-deps --ignore-requires-python --target $@ ttsem==$*
 
 .venv-hosts/built: pyproject.toml $(NATIVE) $(shell find python triton_kernels -name '*.py') | .venv-hosts/bin/python
 	.venv-hosts/bin/python $(PIP) --no-compile torch==2.11.0 pylate==1.6.0 colpali-engine --group test .

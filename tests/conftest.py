@@ -5,7 +5,7 @@ import torch
 
 # Triton reads this when it is imported, and lateops too.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from hypothesis import settings
 from support import backends
@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("no GPU was found")
+    if "compiled" in (config.getoption("--backends") or "") and backends.triton.INTERPRETED:
+        raise pytest.UsageError("--backends=compiled needs TRITON_INTERPRET=0")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

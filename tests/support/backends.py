@@ -20,7 +20,8 @@ NAMES = [
     *([] if triton.MISSING else ["triton"]),
     *(["cuda"] if (not cuda.MISSING if HAS_GPU else emulated_cuda.IS_POSSIBLE) else []),
 ]
-ON_REQUEST = ["neon", "neon_dotprod"]  # these need a cross-compiler and qemu-user
+# The first two need a cross-compiler and qemu-user. The last is Triton under ttsem.
+ON_REQUEST = ["neon", "neon_dotprod", "compiled"]
 
 
 @dataclass
@@ -78,6 +79,11 @@ def activate(name):
             yield Backend("cpu", simulated=True)
     elif name == "triton":
         yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
+    elif name == "compiled":
+        from support import compiled
+
+        with compiled.executed():
+            yield Backend("triton", simulated=True)
     elif name == "cuda":
         takes = {"dtypes": (torch.float16, torch.bfloat16), "max_dim": 512}
         with contextlib.nullcontext() if HAS_GPU else emulated_cuda.emulated():
