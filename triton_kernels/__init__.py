@@ -1,1 +1,1 @@
-"""Triton kernels. `launch` is the entry point."""
+"""Triton kernels: device code only. `_backends/triton` plans and launches them."""

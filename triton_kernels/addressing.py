@@ -38,10 +38,11 @@ def locate(side: SideArguments, ids: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def document_id(pairing: Pairing, query: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
+    pair = query * size(pairing.slot_step) + slot
     if pairing.candidates is None:
-        document = tl.where(live, query * size(pairing.slot_step) + slot, -1)
+        document = tl.where(live, pair, -1)
     else:
-        document = tl.load(pairing.candidates + query * size(pairing.slots) + slot, live, -1)
+        document = tl.load(pairing.candidates + pair, live, -1)
     return document
 
 
@@ -54,19 +55,17 @@ def row_starts(side: SideArguments, start: tl.tensor, positions: tl.tensor) -> t
 def load_rows(
     side: SideArguments,
     starts: tl.tensor,
+    tokens: tl.tensor,
     wanted: tl.tensor,
     columns: tl.tensor,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tensor:
-    """Zeros stand in for rows that are not wanted, and for columns past D."""
-    rows = side.rows + (starts * PLAN.alignment)[:, None]
-    inside = wanted[:, None] & (columns < PLAN.dim)[None, :]
-    if side.rows.dtype.element_ty == tl.uint8:  # sign bits
-        bits = tl.load(rows + columns[None, :] // 8, inside, 0).to(tl.int32) >> columns[None, :] % 8
-        loaded = tl.where(inside, (bits & 1) * 2 - 1, 0).to(tl.int8)
-    else:
-        loaded = tl.load(rows + columns[None, :], inside, 0)
-    return loaded
+    """Rows in the product's type, with zeros for those that are not wanted, and past D.
+
+    `columns` is a range that starts at a multiple of its length. Integers come without their scale.
+    """
+    rows = side.decode(side, side.rows + starts * side.alignment, tokens, wanted, columns, CONST)
+    return rows.to(CONST.product)
 
 
 @triton.jit
@@ -106,16 +105,20 @@ def real_extent(d: SideArguments, token: tl.tensor, length: tl.tensor) -> tl.tup
 
 @triton.jit
 def query_tile(
-    q: SideArguments, pairing: Pairing, first_query: tl.tensor, chunk: tl.tensor, PLAN: tl.constexpr
+    q: SideArguments,
+    pairing: Pairing,
+    first_query: tl.tensor,
+    chunk: tl.tensor,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     """A tile's rows: several short queries one after another, or one chunk of a long one.
 
     Gives each row's query, position, start and token, whether results have an entry for it, whether
     it is a real token, and whether its query is valid.
     """
-    rows, span = tl.arange(0, PLAN.rows), size(pairing.span).to(tl.int32)
+    rows, span = tl.arange(0, CONST.rows), size(pairing.span).to(tl.int32)
     queries = first_query + rows // span
-    positions = chunk.to(tl.int32) * PLAN.rows + rows % span
+    positions = chunk.to(tl.int32) * CONST.rows + rows % span
     start, token, length, valid = locate(q, queries)
     listed = (rows // span < size(pairing.queries_per_tile)) & (queries < size(q.items))
     real = are_real(q, token, positions, listed & (positions < length))

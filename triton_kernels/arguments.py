@@ -1,4 +1,4 @@
-"""What kernels are given: run-time tuples, and one compile-time plan."""
+"""What kernels are given: run-time tuples, and the compile-time constants."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -23,13 +23,19 @@ def size(hidden: tl.tensor) -> tl.tensor:
 
 
 class SideArguments(NamedTuple):
-    """Sizes are opaque. Strides count `Plan.alignment` elements, which lets loads be vectorised."""
+    """Tensors come first, and sizes are opaque."""
 
     rows: Any  # not `values`, which Triton's tuples use themselves
     offsets: Any
     mask: Any
     weight: Any
-    scale: Any  # of codes
+    scale: Any  # this and the next four are the codec's tables
+    centroid_ids: Any
+    factors: Any
+    centroids: Any
+    levels: Any
+    decode: Any  # one of codecs.py
+    alignment: tl.constexpr  # strides count this many stored columns, which lets loads be wide
     items: int
     length: int
     tokens: int
@@ -44,7 +50,7 @@ class Pairing(NamedTuple):
 
     candidates: Any
     slots: int
-    slot_step: int  # between the documents of one query and those of the next
+    slot_step: int  # between the slots of one query and those of the next; 0 if they share them
     span: int  # a query's rows in one tile
     queries_per_tile: int
     chunks: int  # tiles per query
@@ -55,6 +61,7 @@ class Pairing(NamedTuple):
 class Settings(NamedTuple):
     mu: Any
     sigma: Any
+    thresholds: Any
     empty_score: float
     shift: float
     floor: float
@@ -62,21 +69,21 @@ class Settings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Made by `plan`, once for each set of values, so that a launch hashes only its identity."""
+class Constants:
+    """Made by `constants`, once for each set of values, so a launch hashes only its identity."""
 
     rows: tl.constexpr
     columns: tl.constexpr
     depth: tl.constexpr
     dim: tl.constexpr
-    alignment: tl.constexpr
+    product: tl.constexpr  # the type that rows are loaded as
+    precision: tl.constexpr  # of float32 products
+    normalize: tl.constexpr
     width: tl.constexpr
     padded_width: tl.constexpr
     most_queries: tl.constexpr  # per tile
-    normalize: tl.constexpr
-    precision: tl.constexpr  # of float32 products
 
 
 @cache
-def plan(*values: int | str) -> Plan:
-    return Plan(*map(tl.constexpr, values))
+def constants(**values: object) -> Constants:
+    return Constants(**{name: tl.constexpr(value) for name, value in values.items()})

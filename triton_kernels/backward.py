@@ -47,10 +47,10 @@ def _store_sums(
     real: tl.tensor,
     columns: tl.tensor,
     sums: tl.tensor,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
-    pointers = sums_out + rows[:, None] * PLAN.dim + columns[None, :]
-    tl.store(pointers, sums, real[:, None] & (columns < PLAN.dim)[None, :])
+    pointers = sums_out + rows[:, None] * CONST.dim + columns[None, :]
+    tl.store(pointers, sums, real[:, None] & (columns < CONST.dim)[None, :])
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def sparse_query_kernel(
     pairing: Pairing,
     saved: Saved,
     out: Outputs,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
     SLOTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -74,18 +74,25 @@ def sparse_query_kernel(
         d_start, d_token, d_length, _ = locate(d, document_id(pairing, query, slots, live))
         winners = _load_winners(saved, pairs * size(q.length) + position, live)
         matched = winners < d_length
-        rows = load_rows(d, row_starts(d, d_start, winners), matched, tl.arange(0, DEPTH), PLAN)
+        rows = load_rows(
+            d,
+            row_starts(d, d_start, winners),
+            d_token + winners,
+            matched,
+            tl.arange(0, DEPTH),
+            CONST,
+        )
         factors = weighted(
             d, d_token + winners, matched, tl.load(saved.upstream + pairs, matched, 0.0)
         )
-        if PLAN.normalize:
+        if CONST.normalize:
             factors *= inverse_norms(squared_norms(rows))
         sums += factors[:, None] * rows.to(tl.float32)
 
     start, token, length, _ = locate(q, query)
     positions = position + tl.arange(0, 1)
     starts, total = row_starts(q, start, positions), tl.sum(sums, 0)[None, :]
-    finish_rows(q, starts, token + positions, positions < length, total, out, PLAN)
+    finish_rows(q, starts, token + positions, positions < length, total, out, CONST)
 
 
 @triton.jit
@@ -98,18 +105,18 @@ def dense_query_kernel(
     saved: Saved,
     sums_out: tl.tensor,  # [slices of the slots, tokens, D]
     parameters_out: tl.tensor,  # [programs, 2, padded_width]
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """A query tile sums over a slice of its documents, for DEPTH of the columns."""
     first_query, chunk, first_slot, end_slot = program_work(pairing)
     queries, positions, starts, tokens, _, real, _ = query_tile(
-        q, pairing, first_query, chunk, PLAN
+        q, pairing, first_query, chunk, CONST
     )
-    held = hold_queries(q, starts, real, PLAN)
+    held = hold_queries(q, starts, tokens, real, CONST)
     columns = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    sums = tl.zeros([PLAN.rows, DEPTH], tl.float32)
-    nothing = tl.zeros([PLAN.rows, PLAN.padded_width], tl.float32)
+    sums = tl.zeros([CONST.rows, DEPTH], tl.float32)
+    nothing = tl.zeros([CONST.rows, CONST.padded_width], tl.float32)
     parameters = (nothing, nothing)
 
     for slot in range(first_slot, end_slot):
@@ -118,29 +125,29 @@ def dense_query_kernel(
         )
         first, end, _holes = real_extent(d, token, length)
         entries = (queries * size(pairing.slots) + slot) * size(q.length) + positions
-        for step in range(0, end - first, PLAN.columns):
-            d_positions = first + step + tl.arange(0, PLAN.columns)
-            d_starts = row_starts(d, start, d_positions)
+        for step in range(0, end - first, CONST.columns):
+            d_positions = first + step + tl.arange(0, CONST.columns)
+            d_starts, d_tokens = row_starts(d, start, d_positions), token + d_positions
             d_real = are_real(d, token, d_positions, d_positions < end)
-            s, d_scales = similarities(q, held, d, d_starts, d_real, PLAN)
+            s, d_scales = similarities(q, held, d, d_starts, d_tokens, d_real, CONST)
             s = tl.where(real[:, None] & d_real[None, :], s, float("-inf"))
             slopes, updated = fold.slopes(
-                s, saved.upstream, saved.token_values, entries, real, parameters, settings, PLAN
+                s, saved.upstream, saved.token_values, entries, real, parameters, settings, CONST
             )
             if parameters_out is not None:
                 parameters = updated
             if sums_out is not None:
-                rows = load_rows(d, d_starts, d_real, columns, PLAN)
-                sums = add_weighted_rows(slopes * d_scales[None, :], rows, sums, PLAN)
+                rows = load_rows(d, d_starts, d_tokens, d_real, columns, CONST)
+                sums = add_weighted_rows(slopes * d_scales[None, :], rows, sums, CONST)
 
     if sums_out is not None:
         part = first_slot // size(pairing.slots_per_program)
-        _store_sums(sums_out, part * size(q.tokens) + tokens, real, columns, sums, PLAN)
+        _store_sums(sums_out, part * size(q.tokens) + tokens, real, columns, sums, CONST)
     if parameters_out is not None and tl.program_id(1) == 0:
-        kernels = tl.arange(0, PLAN.padded_width)
-        mine = parameters_out + tl.program_id(0).to(tl.int64) * 2 * PLAN.padded_width + kernels
+        kernels = tl.arange(0, CONST.padded_width)
+        mine = parameters_out + tl.program_id(0).to(tl.int64) * 2 * CONST.padded_width + kernels
         tl.store(mine, tl.sum(parameters[0], 0))
-        tl.store(mine + PLAN.padded_width, tl.sum(parameters[1], 0))
+        tl.store(mine + CONST.padded_width, tl.sum(parameters[1], 0))
 
 
 @triton.jit
@@ -155,18 +162,18 @@ def document_kernel(
     pair_starts: tl.tensor,
     sums_out: tl.tensor,  # [tokens, D]; None when DEPTH covers D, and rows are finished here
     out: Outputs,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """A block of one document's rows sums over its queries, for DEPTH of the columns.
 
     For the max, the weights of that sum are one-hot, and tensor cores do the scatter.
     """
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size(d.length), PLAN.columns)
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(size(d.length), CONST.columns)
     document = program // blocks
     start, token, length, _ = locate(d, document)
-    first_position = (program % blocks).to(tl.int32) * PLAN.columns
-    d_positions = first_position + tl.arange(0, PLAN.columns)
+    first_position = (program % blocks).to(tl.int32) * CONST.columns
+    d_positions = first_position + tl.arange(0, CONST.columns)
     d_starts, d_tokens = row_starts(d, start, d_positions), token + d_positions
     d_real = are_real(d, token, d_positions, d_positions < length)
     columns = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
@@ -181,7 +188,7 @@ def document_kernel(
         visits = (tl.load(pair_starts + document + 1) - first_visit) * chunks
     visits = tl.where(tl.max(d_real.to(tl.int32), 0) > 0, visits, 0).to(tl.int32)
 
-    sums = tl.zeros([PLAN.columns, DEPTH], tl.float32)
+    sums = tl.zeros([CONST.columns, DEPTH], tl.float32)
     for visit in range(visits):
         group, chunk = visit // chunks, visit % chunks
         if pair_order is None:
@@ -191,23 +198,23 @@ def document_kernel(
             pair = tl.load(pair_order + first_visit + group)
             first_query = pair // slots
         queries, positions, starts, tokens, _entry, real, _valid = query_tile(
-            q, pairing, first_query, chunk, PLAN
+            q, pairing, first_query, chunk, CONST
         )
         pairs = pair + (queries - first_query) * slots
         entries = pairs * size(q.length) + positions
         if fold.slopes is None:
             # Most query tokens won in another block, and their rows need not be loaded.
             winners = _load_winners(saved, entries, real) - first_position
-            real = (winners >= 0) & (winners < tl.minimum(length - first_position, PLAN.columns))
+            real = (winners >= 0) & (winners < tl.minimum(length - first_position, CONST.columns))
             factors = weighted(q, tokens, real, tl.load(saved.upstream + pairs, real, 0.0))
-            factors *= row_scales(q, starts, real, PLAN)
-            won = tl.arange(0, PLAN.columns)[:, None] == winners[None, :]
+            factors *= row_scales(q, starts, tokens, real, CONST)
+            won = tl.arange(0, CONST.columns)[:, None] == winners[None, :]
             weights = tl.where(won, factors[None, :], 0.0)
         else:
-            held = hold_queries(q, starts, real, PLAN)
-            s = similarities(q, held, d, d_starts, d_real, PLAN)[0]
+            held = hold_queries(q, starts, tokens, real, CONST)
+            s = similarities(q, held, d, d_starts, d_tokens, d_real, CONST)[0]
             s = tl.where(real[:, None] & d_real[None, :], s, float("-inf"))
-            nothing = tl.zeros([PLAN.rows, PLAN.padded_width], tl.float32)
+            nothing = tl.zeros([CONST.rows, CONST.padded_width], tl.float32)
             slopes = fold.slopes(
                 s,
                 saved.upstream,
@@ -216,12 +223,14 @@ def document_kernel(
                 real,
                 (nothing, nothing),
                 settings,
-                PLAN,
+                CONST,
             )[0]
-            weights = tl.trans(slopes * held[3][:, None])
-        sums = add_weighted_rows(weights, load_rows(q, starts, real, columns, PLAN), sums, PLAN)
+            weights = tl.trans(slopes * held.scales[:, None])
+        sums = add_weighted_rows(
+            weights, load_rows(q, starts, tokens, real, columns, CONST), sums, CONST
+        )
 
     if sums_out is None:
-        finish_rows(d, d_starts, d_tokens, d_positions < length, sums, out, PLAN)
+        finish_rows(d, d_starts, d_tokens, d_positions < length, sums, out, CONST)
     else:
-        _store_sums(sums_out, d_tokens, d_real, columns, sums, PLAN)
+        _store_sums(sums_out, d_tokens, d_real, columns, sums, CONST)

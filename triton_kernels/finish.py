@@ -25,28 +25,28 @@ def finish_rows(
     inside: tl.tensor,
     sums: tl.tensor,
     out: Outputs,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
     """`sums` is the gradient of whole rows as they were multiplied: normalised, and unweighted."""
     columns = tl.arange(0, sums.shape[1])
     real = are_real(side, 0, tokens, inside)
     scales = tl.full(tokens.shape, 1, tl.float32)
-    if PLAN.normalize or out.weight is not None:
-        rows = load_rows(side, starts, real, columns, PLAN).to(tl.float32)
-        if PLAN.normalize:
+    if CONST.normalize or out.weight is not None:
+        rows = load_rows(side, starts, tokens, real, columns, CONST).to(tl.float32)
+        if CONST.normalize:
             scales = inverse_norms(squared_norms(rows))
             rows *= scales[:, None]
         along = tl.sum(rows * sums, 1)
         if out.weight is not None:
             tl.store(out.weight + tokens, tl.where(real, along, 0.0), inside)
-        if PLAN.normalize:  # below the floor a row was only scaled, so nothing is projected out
+        if CONST.normalize:  # below the floor a row was only scaled, so nothing is projected out
             sums -= rows * tl.where(scales < 1 / NORM_FLOOR, along, 0.0)[:, None]
     if out.rows is not None:
         gradient = tl.where(
             real[:, None], sums * weighted(side, tokens, real, scales)[:, None], 0.0
         )
-        pointers = out.rows + tokens[:, None] * PLAN.dim + columns[None, :]
-        tl.store(pointers, gradient, inside[:, None] & (columns < PLAN.dim)[None, :])
+        pointers = out.rows + tokens[:, None] * CONST.dim + columns[None, :]
+        tl.store(pointers, gradient, inside[:, None] & (columns < CONST.dim)[None, :])
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -55,7 +55,7 @@ def finish_kernel(
     partial_sums: tl.tensor,  # [parts, tokens, D]
     parts: tl.tensor,
     out: Outputs,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -63,9 +63,9 @@ def finish_kernel(
     start, token, length, _ = locate(side, program // blocks)
     positions, columns = program % blocks * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     tokens, inside = token + positions, positions < length
-    wanted = are_real(side, token, positions, inside)[:, None] & (columns < PLAN.dim)[None, :]
+    wanted = are_real(side, token, positions, inside)[:, None] & (columns < CONST.dim)[None, :]
     sums = tl.zeros([ROWS, DEPTH], tl.float32)
     for part in range(parts):
         rows = part * size(side.tokens) + tokens
-        sums += tl.load(partial_sums + rows[:, None] * PLAN.dim + columns[None, :], wanted, 0.0)
-    finish_rows(side, row_starts(side, start, positions), tokens, inside, sums, out, PLAN)
+        sums += tl.load(partial_sums + rows[:, None] * CONST.dim + columns[None, :], wanted, 0.0)
+    finish_rows(side, row_starts(side, start, positions), tokens, inside, sums, out, CONST)

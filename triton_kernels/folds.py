@@ -1,12 +1,12 @@
 """How tiles of similarities are reduced. Columns that are not real arrive as -inf, or as repeats.
 
 A fold is these functions:
-    start(PLAN)                                  the state of a tile's rows, as a tuple
-    update(state, s, at, signs, settings, PLAN)  the state after the columns from position `at` on
-    value(state, k, weights, settings, PLAN)     each row's kth result
+    start(CONST)                                  the state of a tile's rows, as a tuple
+    update(state, s, at, signs, settings, CONST)  the state after the columns from position `at` on
+    value(state, k, weights, settings, CONST)     each row's kth result
     term(value, settings)                        what a result adds to the score, before its weight
-and, if it has gradients, either `winner(state, PLAN)` for the sparse backward, or for the dense
-    slopes(s, upstream, values, entries, real, parameters, settings, PLAN)
+and, if it has gradients, either `winner(state, CONST)` for the sparse backward, or for the dense
+    slopes(s, upstream, values, entries, real, parameters, settings, CONST)
 which gives the similarities' gradient, and `parameters` with that of the fold's own added.
 """
 
@@ -60,8 +60,8 @@ def _unchanged(value: tl.tensor, settings: Settings) -> tl.tensor:
 
 
 @triton.jit
-def _max_start(PLAN: tl.constexpr) -> tl.tuple:
-    return (tl.full([PLAN.rows], float("-inf"), tl.float32),)
+def _max_start(CONST: tl.constexpr) -> tl.tuple:
+    return (tl.full([CONST.rows], float("-inf"), tl.float32),)
 
 
 @triton.jit
@@ -71,14 +71,14 @@ def _max_update(
     at: tl.tensor,
     signs: tl.tensor,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     return (_larger(state[0], _row_max(s)),)
 
 
 @triton.jit
 def _max_value(
-    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, CONST: tl.constexpr
 ) -> tl.tensor:
     return state[0]
 
@@ -88,9 +88,9 @@ def _max_value(
 
 
 @triton.jit
-def _argmax_start(PLAN: tl.constexpr) -> tl.tuple:
-    best_tile = tl.zeros([PLAN.rows, PLAN.columns], tl.float32)
-    return _max_start(PLAN)[0], best_tile, tl.full([PLAN.rows], -1, tl.int32)
+def _argmax_start(CONST: tl.constexpr) -> tl.tuple:
+    best_tile = tl.zeros([CONST.rows, CONST.columns], tl.float32)
+    return _max_start(CONST)[0], best_tile, tl.full([CONST.rows], -1, tl.int32)
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def _argmax_update(
     at: tl.tensor,
     signs: tl.tensor,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     best, best_tile, best_at = state
     here = _row_max(s)
@@ -109,19 +109,21 @@ def _argmax_update(
 
 
 @triton.jit
-def _argmax_winner(state: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def _argmax_winner(state: tl.tuple, CONST: tl.constexpr) -> tl.tensor:
     best, best_tile, best_at = state
     # Nothing loses against NaN, so the position is inside the document even then.
     losing = best_tile < best[:, None]
-    return best_at + tl.min(tl.where(losing, PLAN.columns, tl.arange(0, PLAN.columns)[None, :]), 1)
+    return best_at + tl.min(
+        tl.where(losing, CONST.columns, tl.arange(0, CONST.columns)[None, :]), 1
+    )
 
 
 # For search: the most that Signed MaxSim could score, if any token within 1 of the best might win.
 
 
 @triton.jit
-def _ceiling_start(PLAN: tl.constexpr) -> tl.tuple:
-    least = _max_start(PLAN)[0]
+def _ceiling_start(CONST: tl.constexpr) -> tl.tuple:
+    least = _max_start(CONST)[0]
     return least, -least, least
 
 
@@ -132,7 +134,7 @@ def _ceiling_update(
     at: tl.tensor,
     signs: tl.tensor,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     before, lowest, highest = state
     best = _larger(before, _row_max(s))
@@ -148,15 +150,15 @@ def _ceiling_update(
 
 @triton.jit
 def _ceiling_value(
-    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, CONST: tl.constexpr
 ) -> tl.tensor:
     best, lowest, highest = state
     return best * tl.where((weights < 0) != (best < 0), lowest, highest)
 
 
 @triton.jit
-def _smooth_start(PLAN: tl.constexpr) -> tl.tuple:
-    return tl.full([PLAN.rows], -LARGEST, tl.float32), tl.zeros([PLAN.rows], tl.float32)
+def _smooth_start(CONST: tl.constexpr) -> tl.tuple:
+    return tl.full([CONST.rows], -LARGEST, tl.float32), tl.zeros([CONST.rows], tl.float32)
 
 
 @triton.jit
@@ -166,7 +168,7 @@ def _smooth_update(
     at: tl.tensor,
     signs: tl.tensor,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     before, total = state
     best, scale = _larger(before, _row_max(s)), LOG2E / settings.temperature
@@ -178,7 +180,7 @@ def _smooth_update(
 
 @triton.jit
 def _smooth_value(
-    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, CONST: tl.constexpr
 ) -> tl.tensor:
     return state[0] + settings.temperature * tl.log(state[1])
 
@@ -192,7 +194,7 @@ def _smooth_slopes(
     real: tl.tensor,
     parameters: tl.tuple,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     shifted = s - tl.load(values + entries, real, 0.0)[:, None]
     softmax = tl.exp2(
@@ -210,13 +212,13 @@ def _kernel(s: tl.tensor, k: tl.tensor, settings: Settings) -> tl.tuple:
 
 
 @triton.jit
-def _add_at(table: tl.tensor, k: tl.tensor, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, table + x[:, None], table)
+def _add_at(table: tl.tensor, k: tl.tensor, x: tl.tensor, CONST: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.arange(0, CONST.padded_width)[None, :] == k, table + x[:, None], table)
 
 
 @triton.jit
-def _counts_start(PLAN: tl.constexpr) -> tl.tuple:
-    return (tl.zeros([PLAN.rows, PLAN.padded_width], tl.float32),)
+def _counts_start(CONST: tl.constexpr) -> tl.tuple:
+    return (tl.zeros([CONST.rows, CONST.padded_width], tl.float32),)
 
 
 @triton.jit
@@ -226,19 +228,19 @@ def _counts_update(
     at: tl.tensor,
     signs: tl.tensor,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     counts = state[0]
-    for k in range(PLAN.width):
-        counts = _add_at(counts, k, tl.sum(_kernel(s, k, settings)[0], 1), PLAN)
+    for k in range(CONST.width):
+        counts = _add_at(counts, k, tl.sum(_kernel(s, k, settings)[0], 1), CONST)
     return (counts,)
 
 
 @triton.jit
 def _counts_value(
-    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, PLAN: tl.constexpr
+    state: tl.tuple, k: tl.tensor, weights: tl.tensor, settings: Settings, CONST: tl.constexpr
 ) -> tl.tensor:
-    count = tl.sum(tl.where(tl.arange(0, PLAN.padded_width)[None, :] == k, state[0], 0.0), 1)
+    count = tl.sum(tl.where(tl.arange(0, CONST.padded_width)[None, :] == k, state[0], 0.0), 1)
     return nan_unless(tl.load(settings.sigma + k) > 0, count)
 
 
@@ -256,19 +258,19 @@ def _counts_slopes(
     real: tl.tensor,
     parameters: tl.tuple,
     settings: Settings,
-    PLAN: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     by_mu, by_sigma = parameters
     # Not -inf, whose product with its height of zero would be NaN.
     s = _larger(s, -1e18)
     slopes = tl.zeros_like(s)
-    for k in range(PLAN.width):
+    for k in range(CONST.width):
         height, distance, inverse = _kernel(s, k, settings)
-        pull = height * tl.load(upstream + entries * PLAN.width + k, real, 0.0)[:, None] * distance
+        pull = height * tl.load(upstream + entries * CONST.width + k, real, 0.0)[:, None] * distance
         pull *= inverse * inverse
         slopes -= pull
-        by_mu = _add_at(by_mu, k, tl.sum(pull, 1), PLAN)
-        by_sigma = _add_at(by_sigma, k, tl.sum(pull * distance, 1) * inverse, PLAN)
+        by_mu = _add_at(by_mu, k, tl.sum(pull, 1), CONST)
+        by_sigma = _add_at(by_sigma, k, tl.sum(pull * distance, 1) * inverse, CONST)
     return slopes, (by_mu, by_sigma)
 
 

@@ -3,14 +3,21 @@
 import os
 import shutil
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from lateops._core.codecs import LOW_FIRST_BITS
+from lateops._backends.triton.tiles import Tile
+from lateops._core.codecs import BITS, LOW_FIRST_BITS
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
+
+if TYPE_CHECKING:
+    from lateops._backends.triton.forward_pass import Call
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -35,18 +42,27 @@ def declines(problem: Problem) -> str | None:
 
 
 def reads(side: Side, problem: Problem) -> bool:
-    return side.codec in (problem.product, LOW_FIRST_BITS) and type(side.rows) is not TableRows
+    in_place = side.codec in (problem.product, LOW_FIRST_BITS) and side.codec is not BITS
+    return in_place and type(side.rows) is not TableRows
 
 
-def forward(problem: Problem, results: Results) -> None:
-    from lateops._backends.triton import launch
+def forward(
+    problem: Problem, results: Results, tile: Tile | None = None, multiprocessors: int | None = None
+) -> None:
+    forward_call(problem, results).run(tile, multiprocessors)
 
-    with torch.cuda.device(problem.q.values.get_device()):
-        launch.forward(problem, results)
+
+def forward_call(problem: Problem, results: Results) -> "Call":
+    return _forward_pass().Call(problem, results)
+
+
+@cache
+def _forward_pass() -> ModuleType:
+    return import_module("lateops._backends.triton.forward_pass")
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    from lateops._backends.triton import launch
+    from lateops._backends.triton import backward_pass
 
     with torch.cuda.device(problem.q.values.get_device()):
-        return launch.backward(problem, saved, upstream, wanted)
+        return backward_pass.backward(problem, saved, upstream, wanted)

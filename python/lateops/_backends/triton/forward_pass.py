@@ -1,0 +1,61 @@
+"""Launches the forward kernel."""
+
+import torch
+
+from lateops._backends.triton import repeats
+from lateops._backends.triton.launch import chip_of, prepare
+from lateops._backends.triton.tiles import Tile, forward_tiles
+from lateops._backends.triton.variants import Variant, variant_of
+from lateops._core.folds import Backward
+from lateops._core.problem import Problem, Results
+from lateops.triton_kernels.folds import ARGMAX, FOLDS
+from lateops.triton_kernels.forward import Outputs, forward_kernel
+
+
+class Call:
+    """A forward pass that is ready to run. Its variant is remembered with its shapes."""
+
+    __slots__ = ("_addresses", "_problem", "_results", "_shape", "variant")
+
+    def __init__(self, problem: Problem, results: Results) -> None:
+        shape, self._addresses = repeats.find(problem, results)
+        if shape.variant is None:
+            shape.variant = variant_of(problem, results)
+        self._problem, self._results, self._shape = problem, results, shape
+        self.variant: Variant = shape.variant
+
+    def run(self, tile: Tile | None = None, multiprocessors: int | None = None) -> None:
+        """Fills the results, by default with the first of `forward_tiles`."""
+        with torch.cuda.device(self._problem.q.values.get_device()):
+            if repeat := self._shape.repeats.get((tile, multiprocessors)):
+                repeat(self._addresses)
+            else:
+                self._launch(tile, multiprocessors)
+
+    def _launch(self, tile: Tile | None, multiprocessors: int | None) -> None:
+        problem, results, variant = self._problem, self._results, self.variant
+        chip = chip_of(problem.q.values.device)
+        launch = prepare(problem, variant, tile or forward_tiles(chip, variant)[0], multiprocessors)
+        out = Outputs(*results)
+        if out.scores is not None and launch.chunks > 1:
+            out = out._replace(scores=out.scores.new_empty(launch.chunks, *out.scores.shape))
+        fold = FOLDS[variant.fold]
+        if problem.fold.backward is Backward.SPARSE and (variant.has_winners or variant.d.weighted):
+            fold = ARGMAX
+        grid = (launch.programs, 1, 1)
+        compiled = forward_kernel[grid](
+            launch.q,
+            launch.d,
+            launch.pairing,
+            fold,
+            launch.settings,
+            out,
+            launch.constants,
+            **launch.options,
+        )
+        if out.scores is not results.scores:
+            torch.sum(out.scores, 0, out=results.scores)
+        # The interpreter compiles nothing, and for AMD Triton also specialises on a storage's size.
+        elif compiled is not None and chip.capability:
+            repeat = repeats.Repeat(compiled[grid], launch, fold, self._addresses)
+            self._shape.repeats[tile, multiprocessors] = repeat

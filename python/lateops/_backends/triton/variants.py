@@ -1,0 +1,99 @@
+"""The facts of a problem that decide which kernel is compiled for it. No length is among them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lateops._core.codecs import FLOAT32, Codec
+from lateops._core.problem import Problem, Results, Side
+
+NARROW_ROWS = 32
+VECTOR_BYTES = 16
+
+
+class Strides(NamedTuple):
+    group: int
+    item: int
+    row: int
+
+
+class SideVariant(NamedTuple):
+    codec: Codec
+    alignment: int  # in stored columns, of the strides and a row's length; 16 bytes at most
+    aligned: bool  # every row starts at a multiple of 16 bytes
+    packed: bool
+    grouped: bool  # 4-D, with first two axes that cannot be merged
+    masked: bool
+    weighted: bool
+    scaled: bool
+
+
+class Variant(NamedTuple):
+    q: SideVariant
+    d: SideVariant
+    product: Codec
+    allows_tf32: bool
+    dim: int
+    fold: str
+    width: int
+    normalize: bool
+    listed: bool
+    has_candidates: bool
+    narrow: bool  # at most NARROW_ROWS query tokens meet each document, so memory is the limit
+    has_scores: bool
+    has_token_values: bool
+    has_winners: bool
+
+
+def strides_of(values: Tensor) -> Strides:
+    """An axis of one element may have any stride, so it gets 0."""
+    steps = zip(values.shape[:-1], values.stride(), strict=False)
+    *_, group, item, row = 0, 0, *[stride if count > 1 else 0 for count, stride in steps]
+    is_one_item_a_group = values.ndim == 4 and values.shape[1] == 1
+    return Strides(group, group if is_one_item_a_group else item, row)
+
+
+def _side_variant(side: Side) -> SideVariant:
+    values, strides = side.values, strides_of(side.values)
+    alignment = math.gcd(values.shape[-1], *strides, VECTOR_BYTES // values.itemsize)
+    has_groups = values.ndim == 4 and values.shape[0] > 1
+    return SideVariant(
+        codec=side.codec,
+        alignment=alignment,
+        aligned=math.gcd(alignment * values.itemsize, values.data_ptr()) == VECTOR_BYTES,
+        packed=side.rows.offsets is not None,
+        grouped=has_groups and strides.group != strides.item * values.shape[1],
+        masked=side.mask is not None,
+        weighted=side.weight is not None,
+        scaled=side.tables.scale is not None,
+    )
+
+
+def allows_tf32(problem: Problem) -> bool:
+    return (
+        problem.product is FLOAT32
+        and not problem.fold.needs_exact_products
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+
+
+def variant_of(problem: Problem, results: Results) -> Variant:
+    queries, pairing = problem.q.rows, problem.pairing
+    return Variant(
+        q=_side_variant(problem.q),
+        d=_side_variant(problem.d),
+        product=problem.product,
+        allows_tf32=allows_tf32(problem),
+        dim=problem.dim,
+        fold=problem.fold.name,
+        width=problem.fold.width,
+        normalize=problem.normalize,
+        listed=pairing.listed,
+        has_candidates=pairing.candidates is not None,
+        narrow=queries.length * (1 if pairing.listed else queries.count) <= NARROW_ROWS,
+        has_scores=results.scores is not None,
+        has_token_values=results.token_values is not None,
+        has_winners=results.winners is not None,
+    )
