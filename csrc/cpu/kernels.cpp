@@ -2,6 +2,7 @@
 // standard containers: the linker would merge their copies across instruction sets.
 #include "kernels.h"
 
+#include "folds/above.h"
 #include "folds/ceiling.h"
 #include "folds/counts.h"
 #include "folds/logsumexp.h"
@@ -33,7 +34,7 @@ void forward(const Problem& p, Threads threads) {
     case Fold::kCounts:
       return run_forward<Counts>(p, threads);
     case Fold::kAbove:
-      return;
+      return run_forward<Above>(p, threads);
     case Fold::kCeiling:
       return run_forward<Ceiling>(p, threads);
   }

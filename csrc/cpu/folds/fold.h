@@ -1,5 +1,6 @@
 // How a column of similarities is reduced. A fold keeps fields() vectors of state per vector of
 // query lanes, and offers:
+//   prepare                keeps what it needs of `count` query tokens in the state, for all pairs
 //   start, update, merge   build that state, merge taking the state of later rows
 //   value(state, k, w)     the kth result of each query token, whose weight is w
 //   term(value)            what a result adds to the score, before its weight
@@ -15,6 +16,7 @@ struct FoldDefaults {
   static constexpr bool kHasWinner = false;
   static constexpr bool kScoresEmptyDocuments = false;  // otherwise they get empty_score
   static constexpr int kParameters = 0;                 // per k, with gradients
+  void prepare(Vec*, const int64_t*, int) const {}
   LATEOPS_INLINE Vec term(Vec value) const { return value; }
   // A fold that takes long keeps memory busy meanwhile, by advancing the column's prefetch.
   int prefetch_steps() const { return 0; }

@@ -34,7 +34,7 @@ class Scorer {
     for (QueryCursor at{first_query}; at.query < end_query;) {
       const bool from_start = at.query == first_query && at.position == 0;
       if (from_start && held_query_ == first_query) at.query = end_query;
-      else lanes_.take(at, end_query);
+      else take_queries(at, end_query);
       held_query_ = from_start && at.query == end_query ? first_query : -1;
 
       auto document_of = [&](int64_t query, int64_t slot) {
@@ -52,6 +52,14 @@ class Scorer {
   }
 
  private:
+  void take_queries(QueryCursor& at, int64_t end) {
+    lanes_.take(at, end);
+    for (int part = 0; part < parts_; ++part)
+      for (int v = 0; v < lanes_.vectors(); ++v)
+        fold_.prepare(state_ + part * state_size_ + v * fold_.fields(), lanes_.tokens + v * kLanes,
+                      lanes_.count - v * kLanes);
+  }
+
   void fold_document(const Span& document, const Span& following) {
     if (parts_ == 1) return fold_rows(fold_, lanes_, rows_.get(0, p_), document, following, state_);
     const int length = document.end - document.at, parts = max(ceil_div(length, kPartRows), 1);

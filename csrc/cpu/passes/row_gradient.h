@@ -22,10 +22,12 @@ class RowGradients {
       read_row<Element>(row, dim_, [&](int v, Vec x) { products += x * scale * sums[v]; });
       const float along = sum_lanes(products);
       if (out_.weight) out_.weight[token] = along;
-      // Below the floor the row was only scaled, so nothing is projected out.
-      if (scale < 1 / kNormFloor) radial = along * scale;
+      radial = along * scale;
     }
     if (!out_.values) return;
+    // A row below the floor has no direction, and gets no gradient.
+    if (scale >= 1 / kNormFloor)
+      return void(std::memset(gradient(token), 0, dim_ * kElementBytes<Element>));
     const float factor = scale * weight;
     if (normalize_)
       write_row<Element>(gradient(token), dim_,

@@ -48,6 +48,20 @@ class MatchedSums {
   Buffer<bool> touched_;
 };
 
+// Calls use(position, its winner, its upstream gradient) for the query tokens [begin, end) of a
+// pair that have a winner in the document. Tokens' own gradients are mostly zero, and skipped then.
+template <class Use>
+LATEOPS_INLINE void for_each_match(const Problem& p, const Gradients& g, int64_t pair, int begin,
+                                   int end, const Item& document, Use use) {
+  const int64_t first = pair * p.q.length;
+  for (int position = begin; position < end; ++position) {
+    const float upstream = g.upstream[p.per_token ? first + position : pair];
+    if (p.per_token && upstream == 0) continue;
+    const int winner = p.winners[first + position];
+    if (winner < document.length) use(position, winner, upstream);
+  }
+}
+
 constexpr int kQueryTokensPerTask = 16;
 
 template <class Element>
@@ -63,12 +77,11 @@ void sparse_query_gradient(const Problem& p, const Gradients& g, Threads threads
     for (int64_t slot = 0; slot < p.slots; ++slot) {
       const int64_t pair = id * p.slots + slot;
       const Item document = p.d.item(p.document_id(id, slot));
-      for (int position = begin; position < end; ++position) {
-        const int winner = p.winners[pair * p.q.length + position];
-        if (winner >= document.length) continue;
-        sums.add(position - begin, g.upstream[pair] * p.d.weight_of(document, winner),
-                 p.d.row(document, winner));
-      }
+      for_each_match(p, g, pair, begin, end, document,
+                     [&](int position, int winner, float upstream) {
+                       sums.add(position - begin, upstream * p.d.weight_of(document, winner),
+                                p.d.row(document, winner));
+                     });
     }
     sums.finish(p.q, query, begin, end);
   });
@@ -84,12 +97,10 @@ void sparse_document_gradient(const Problem& p, const Gradients& g, Threads thre
     for (int64_t n = 0; n < pairs.count; ++n) {
       const int64_t pair = pairs[n];
       const Item query = p.q.item(pairs.query(n));
-      for (int position = 0; position < query.length; ++position) {
-        const int winner = p.winners[pair * p.q.length + position];
-        if (winner >= document.length) continue;
-        sums.add(winner, g.upstream[pair] * p.q.weight_of(query, position),
-                 p.q.row(query, position));
-      }
+      for_each_match(
+          p, g, pair, 0, query.length, document, [&](int position, int winner, float upstream) {
+            sums.add(winner, upstream * p.q.weight_of(query, position), p.q.row(query, position));
+          });
     }
     sums.finish(p.d, document, 0, document.length);
   });
