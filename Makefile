@@ -96,7 +96,7 @@ format: .venv/extras
 	touch $@
 
 .venv/extras: pyproject.toml | .venv/bin/python
-	$(BIN)/python $(PIP) --no-compile --group test --group lint --group examples --group bench
+	$(BIN)/python $(PIP) --no-compile --group test --group formats --group lint --group examples --group bench
 	touch $@
 
 # Triton 3.6's interpreter needs NumPy below 2.4.

@@ -16,6 +16,8 @@ from workloads import Data, Workload, make_data
 import lateops
 
 GPU_CACHE_BYTES = 200e6  # inputs are copied until they are this large together
+MOST_BARE_FLOPS = 5e9
+EVERYWHERE = 2  # the ratio to the fastest peer that every shape should reach
 SHARE_OF_CEILING = 0.85  # a target that would need more is capped here
 
 
@@ -49,7 +51,7 @@ def step(call: Call, data: Data, train: bool) -> Call:
 
     def forward_and_backward() -> Tensor:
         result = call()
-        torch.autograd.grad(result, leaves, torch.ones_like(result))
+        torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
         return result
 
     return forward_and_backward
@@ -77,10 +79,11 @@ def _prepare(
 def _least_work(work: Workload, data: Data) -> tuple[int, int]:
     """The FLOPs of the real tokens' products, and the bytes of the documents' real tokens."""
     rows = math.prod(data.d.shape[:-1]) if data.d_mask is None else int(data.d_mask.sum())
+    stored = data.d if data.stored is None else data.stored
     flops = 2 * rows * work.dim * work.shape[2] * (1 if work.grouped else work.shape[0])
     if work.train and work.op not in ("maxsim", "signed_maxsim"):
         flops *= 3  # a dense backward pass has a product for each side
-    return flops, rows * work.dim * data.d.element_size()
+    return flops, rows * stored.shape[-1] * stored.element_size()
 
 
 def _race_with_floor(
@@ -100,9 +103,13 @@ def _race_with_floor(
     if device == "cuda":
         floor = max(flops / limits[work.dtype], size / limits["bandwidth"])
         return race(calls, device, budget), 1e3 * floor
-    bare = {"products": multiplying(flops, work.dtype), "reading": reading(data.d, size)}
+    # A short loop gets many samples, of which the best is the ceiling.
+    parts = math.ceil(flops / MOST_BARE_FLOPS)
+    bare = {"products": multiplying(flops // parts, work.dtype), "reading": reading(data.d, size)}
     timings = race(calls | bare, device, budget)
-    return timings, max(timings.pop(name)["ms"] for name in bare)
+    return timings, max(
+        parts * timings.pop("products")["best_ms"], timings.pop("reading")["best_ms"]
+    )
 
 
 def compare(
@@ -145,11 +152,14 @@ def compare(
         reached = rows[named]["ms"] / ms
         found |= {"best_peer": best, "ratio": rows[best]["ms"] / ms}
         found |= {"target": work.target, "target_peer": named, "target_ratio": reached}
-        found["met"] = (
-            "yes"
-            if reached >= work.target
-            else "at the ceiling"
-            if floor / ms >= SHARE_OF_CEILING
-            else "no"
-        )
+        found["met"] = _verdict(reached >= work.target, found["ratio"], work, floor / ms)
     return found
+
+
+def _verdict(has_own_target: bool, ratio: float, work: Workload, roofline: float) -> str:
+    """A target that names a peer does not replace the one against the fastest."""
+    if has_own_target and (ratio >= EVERYWHERE or not work.against):
+        return "yes"
+    if roofline >= SHARE_OF_CEILING:
+        return "at the ceiling"
+    return f"only against {work.against}" if has_own_target else "no"

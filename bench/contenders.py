@@ -8,14 +8,16 @@ nothing for work that it does not offer.
 import itertools
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import plain_torch
 import torch
 from torch import Tensor
-from workloads import ST, Data, Workload
+from workloads import RAGGED, ST, Data, Workload
 
 import lateops
 
@@ -23,13 +25,42 @@ Call = Callable[[], Tensor]
 Contender = Callable[[Workload, Data], Iterator[Call]]
 
 
+def _mapped(packed: lateops.Packed) -> lateops.Packed:
+    values = packed.values
+    with tempfile.TemporaryFile() as file:
+        values.view(torch.uint8).numpy().tofile(file)
+        array = np.memmap(
+            file, np.uint8, "r", shape=(len(values), values.shape[1] * values.itemsize)
+        )
+    return lateops.Packed(lateops.Packed(array, [0]).values.view(values.dtype), packed.offsets)
+
+
+def _arrow(packed: lateops.Packed) -> Any:
+    import pyarrow
+
+    numbers = pyarrow.array(packed.values.flatten().numpy())
+    tokens = pyarrow.FixedSizeListArray.from_arrays(numbers, packed.values.shape[1])
+    return pyarrow.ListArray.from_arrays(packed.offsets.int().numpy(), tokens)
+
+
+RAGGED_FORMS: dict[str, Callable[[lateops.Packed], Any]] = {
+    "packed": lambda packed: packed,
+    "list": lambda packed: [rows.clone() for rows in packed],
+    "mapped": _mapped,
+    "arrow": _arrow,
+}
+
+
 def ours(backend: str, work: Workload, data: Data) -> Iterator[Call]:
-    d: Any = data.d
+    d: Any = data.d if data.stored is None else data.stored
     mask, extra = data.d_mask, dict(data.extra)
-    if work.form in ("packed", "list"):
+    if work.form in RAGGED:
+        assert mask is not None
         if "d_sign" in extra:
             extra["d_sign"] = extra["d_sign"][mask]
-        d, mask = lateops.pack(d, mask) if work.form == "packed" else data.documents(), None
+        offsets = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+        d, mask = RAGGED_FORMS[work.form](lateops.Packed(d[mask], offsets)), None
+    d = lateops.Bits(d) if work.stored == "bits" else d
     yield partial(getattr(lateops, work.op), data.q, d, None, mask, **extra, backend=backend)
 
 
@@ -69,9 +100,7 @@ def sentence_transformers(work: Workload, data: Data) -> Iterator[Call]:
     if _is_plain_maxsim(work) and not work.grouped:
         from sentence_transformers.util import maxsim
 
-        d, mask = (
-            (data.documents(), None) if work.form in ("packed", "list") else (data.d, data.d_mask)
-        )
+        d, mask = (data.documents(), None) if work.form in RAGGED else (data.d, data.d_mask)
         yield partial(maxsim, data.q, d, None, mask)
 
 

@@ -40,7 +40,10 @@ def parse() -> argparse.Namespace:
     shape.add_argument("--dim", type=int, default=128)
     shape.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     shape.add_argument(
-        "--form", default="dense", choices=["dense", "padded", "holes", "packed", "list"]
+        "--form", default="dense", choices=["dense", "padded", "holes", *workloads.RAGGED]
+    )
+    shape.add_argument(
+        "--stored", default="", choices=workloads.STORED, help="the documents' dtype"
     )
     for flag in ("grouped", "normalize", "train", "learned"):
         shape.add_argument(f"--{flag}", action="store_true")
@@ -49,11 +52,23 @@ def parse() -> argparse.Namespace:
 
 def choose_workloads(args: argparse.Namespace) -> list[Workload]:
     if args.mode == "shape":
-        fields = ("op", "dim", "dtype", "grouped", "form", "normalize", "train", "learned")
+        fields = (
+            "op",
+            "dim",
+            "dtype",
+            "stored",
+            "grouped",
+            "form",
+            "normalize",
+            "train",
+            "learned",
+        )
         queries, slots, q_length, d_length = map(int, args.shape.split("x"))
         return [
             Workload(
-                "custom", (queries, slots, q_length, d_length), *(getattr(args, f) for f in fields)
+                "custom",
+                (queries, slots, q_length, d_length),
+                **{f: getattr(args, f) for f in fields},
             )
         ]
     if args.mode == "random":

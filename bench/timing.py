@@ -52,7 +52,11 @@ def race(calls: dict[str, Call], device: str, budget: float) -> dict[str, dict[s
     found = {}
     for name, times in samples.items():
         low, median, high = statistics.quantiles(times, method="inclusive")
-        found[name] = {"ms": median * 1e3, "spread": (high - low) / median}
+        found[name] = {
+            "ms": median * 1e3,
+            "best_ms": min(times) * 1e3,
+            "spread": (high - low) / median,
+        }
         if device == "cuda":
             found[name]["latency_ms"] = 1e3 * min(seconds(calls[name], device) for _ in range(3))
     return found

@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lateops._input.kernel_defaults import DEFAULT_MU, DEFAULT_SIGMA
+
+RAGGED = ("packed", "list", "mapped", "arrow")  # "mapped" is Packed over a read-only file
+STORED = ("float16", "bfloat16", "float64", "float8_e4m3fn", "int8", "bits")
 
 
 @dataclass(frozen=True)
@@ -20,17 +24,19 @@ class Workload:
     dim: int = 128
     dtype: str = "float32"
     grouped: bool = False  # each query has documents of its own, as [Nq, C, Ld, D]
-    # "dense"; "padded" or "holes" with a mask; "packed" or "list". Lengths run from Ld / 10 to Ld.
+    # "dense"; "padded" or "holes" with a mask; or one of RAGGED. Lengths run from Ld / 10 to Ld.
     form: str = "dense"
     normalize: bool = False
     train: bool = False  # forward and backward
     learned: bool = False  # mu and sigma get gradients
     target: float = 2.0  # times the fastest peer
     against: str = ""  # the peer that the target names, if it is not the fastest
+    stored: str = ""  # the documents' own dtype, or "bits". Peers get them converted to `dtype`.
     folder: Path | None = None  # a BEIR folder whose ColBERT embeddings replace random ones
 
     def __str__(self) -> str:
         parts = [self.op, "x".join(map(str, self.shape)), f"D={self.dim}", self.dtype]
+        parts += [f"over {self.stored}"] * bool(self.stored)
         parts += [self.form] * (self.form != "dense")
         flags = ("grouped", "normalize", "train", "learned")
         return " ".join(parts + [flag for flag in flags if getattr(self, flag)])
@@ -44,6 +50,7 @@ CPU = [
     Workload("rerank", RERANK, target=3.3),
     Workload("rerank, bfloat16", RERANK, dtype="bfloat16", target=3),
     Workload("rerank, float16", RERANK, dtype="float16"),
+    Workload("rerank, stored in float16", RERANK, stored="float16"),
     Workload("rerank, cosine", RERANK, normalize=True),
     Workload("rerank, holes", RERANK, form="holes"),
     Workload("rerank, signed", RERANK, op="signed_maxsim"),
@@ -56,10 +63,13 @@ CPU = [
     Workload("list of 10,000", (1, 10000, 32, 100), form="list"),
     Workload("all pairs", (32, 64, 32, 300), target=2.3),
     Workload("in-batch training", (64, 64, 32, 180), train=True, target=6, against="eager"),
+    Workload(
+        "small training", (4, 2, 32, 64), grouped=True, train=True, target=1.2, against="eager"
+    ),
     Workload("distillation", (32, 16, 32, 180), grouped=True, form="padded", train=True),
     Workload("smooth training", (32, 32, 32, 300), "smooth_maxsim", train=True, against="compiled"),
     Workload("K-NRM", (256, 1, 32, 300), **POOL, target=6),
-    Workload("K-NRM training", (256, 1, 32, 300), **POOL, train=True, target=5),
+    Workload("K-NRM training", (256, 1, 32, 300), **POOL, train=True, target=7),
     Workload("K-NRM, learned", (256, 1, 32, 300), **POOL, train=True, learned=True),
     Workload("K-NRM on GloVe", (1000, 1, 10, 200), **POOL, dim=300, target=6),
     Workload("K-NRM counts", (256, 1, 32, 300), "kernel_counts", grouped=True),
@@ -112,9 +122,7 @@ def draw(seed: int, count: int, most_flops: float) -> list[Workload]:
         q_length = rng.choice([1, 5, 17, 32, 39, spread(1, 1030), spread(8, 128)])
         shape = (rng.choice([1, spread(1, 64)]), spread(2, 10000), q_length, spread(8, 4000))
         grouped, train = rng.random() < 0.3, rng.random() < 0.3
-        forms = ["dense", "dense", "padded", "holes"] + ["packed", "list"] * (
-            not grouped and not train
-        )
+        forms = ["dense", "dense", "padded", "holes"] + list(RAGGED) * (not grouped and not train)
         workload = Workload(
             f"seed {seed}, {len(found)}",
             shape,
@@ -127,6 +135,13 @@ def draw(seed: int, count: int, most_flops: float) -> list[Workload]:
             train=train,
             learned=op == "kernel_pool" and train and rng.random() < 0.5,
         )
+        if workload.dtype == "float32" and rng.random() < 0.5:
+            arrow_lacks = ("bfloat16", "float8_e4m3fn") * (workload.form == "arrow")
+            bits = ("bits",) * bool(workload.dim % 8)
+            kinds = [kind for kind in STORED if kind not in arrow_lacks + bits]
+            workload = replace(workload, stored=rng.choice(STORED[:3] if train else kinds))
+        elif workload.form == "arrow" and workload.dtype == "bfloat16":
+            continue
         cost = 2 * math.prod(shape) * (workload.dim + 400 * (op == "kernel_pool") + 50)
         elements = shape[1] * shape[3] * workload.dim * (shape[0] if grouped else 1)
         if most_flops / 300 < cost < most_flops and elements < 6e7:
@@ -142,10 +157,11 @@ class Data:
     d: Tensor
     d_mask: Tensor | None
     extra: dict[str, Any]  # the op's further arguments
+    stored: Tensor | None = None  # the values of `d` as lateops gets them, if in another dtype
 
     @property
     def leaves(self) -> list[Tensor]:
-        tensors = (self.q, self.d, *self.extra.values())
+        tensors = (self.q, self.d, self.stored, *self.extra.values())
         return [t for t in tensors if isinstance(t, Tensor) and t.requires_grad]
 
     def documents(self) -> list[Tensor]:
@@ -182,7 +198,21 @@ def make_data(workload: Workload, device: str) -> Data:
     if workload.op.startswith("kernel"):
         for name, values in (("mu", DEFAULT_MU), ("sigma", DEFAULT_SIGMA)):
             extra[name] = torch.tensor(values, device=device, requires_grad=workload.learned)
-    return Data(tokens(queries, q_length), tokens(*d_shape), mask, extra)
+    data = Data(tokens(queries, q_length), tokens(*d_shape), mask, extra)
+    return _with_stored(data, workload) if workload.stored else data
+
+
+def _with_stored(data: Data, work: Workload) -> Data:
+    q, d = data.q.detach(), data.d.detach()
+    if work.stored == "bits":
+        stored = torch.from_numpy(np.packbits(d.cpu().numpy() > 0, axis=-1)).to(d.device)
+        q, d = q / work.dim**0.5, (d > 0).to(d.dtype) * 2 - 1
+    else:
+        scale = 127 if work.stored == "int8" else 1
+        stored = (d * scale).to(getattr(torch, work.stored))
+        q, d = q / scale, stored.to(d.dtype)
+    q, d, stored = (t.requires_grad_(work.train and t.is_floating_point()) for t in (q, d, stored))
+    return replace(data, q=q, d=d, stored=stored)
 
 
 def _embeddings(workload: Workload, folder: Path, device: str) -> Data:

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
 import lateops
 from lateops import distributed
+from lateops._core.collectives import carrier
 
 
 def shards(counts, lengths):
@@ -68,6 +71,89 @@ def check_a_rank_with_an_empty_list(rank):
         )
 
 
+def check_mixed_dtypes(rank):
+    made = shards((3, 2), (5, 7))
+    for dtypes in ((torch.float16, torch.bfloat16), (torch.int8, torch.float16)):
+        q = made[rank][0]
+        given = [(9 * d).detach().to(dtype) for (_, d, *_), dtype in zip(made, dtypes, strict=True)]
+        own = given[rank].requires_grad_(given[rank].is_floating_point())
+        exact = [d.detach().float().requires_grad_() for d in given]
+        whole = [lateops.maxsim(each[0], [*exact[0], *exact[1]]) for each in made]
+        scores, _ = distributed.maxsim(q, own)
+        assert_close(scores, whole[rank])
+        scores.sum().backward()
+        if own.requires_grad:
+            expected = torch.autograd.grad(sum(map(torch.sum, whole)), exact[rank])[0]
+            assert_close(own.grad, expected.to(own.dtype))
+
+
+def check_bits(rank):
+    torch.manual_seed(0)
+    q, packed = torch.randn(2, 4, 16), torch.randint(256, (2, 3, 5, 2), dtype=torch.uint8)
+    expected = lateops.maxsim(q, lateops.Bits(packed.flatten(0, 1)))
+    assert_close(distributed.maxsim(q, lateops.Bits(packed[rank]))[0], expected)
+    assert_close(distributed.topk(q, lateops.Bits(packed[rank]), 2).values, expected.topk(2).values)
+
+
+def check_ranks_with_nothing(rank):
+    q, d = (t.detach().bfloat16() for t in shards((3,), (5,))[0][:2])
+    expected = lateops.maxsim(q, d)
+    assert torch.equal(distributed.maxsim(q, torch.empty(0, 9, 8) if rank else d)[0], expected)
+    scores, first = distributed.maxsim(*(([], []) if rank else (q, d.requires_grad_())))
+    assert first == 3 * rank and torch.equal(scores, expected[:0] if rank else expected)
+    scores.sum().backward()
+    assert rank or d.grad.any()
+    assert distributed.maxsim(q, [])[0].shape == (2, 0)
+
+
+def check_that_all_ranks_raise(rank):
+    q, d = torch.ones(1, 2, 8), torch.ones(1, 2, 8)
+    with pytest.raises(ValueError, match=r"one D, got \[4, 8\]"):
+        distributed.maxsim(*((q[..., :4], d[..., :4]) if rank else (q, d)))
+    with pytest.raises(ValueError, match="d_mask must have shape"):
+        distributed.maxsim(q, d, None, torch.ones(1, 2 + rank))
+    with pytest.raises(ValueError, match="d has D = 4"):
+        distributed.topk(q, d[..., :4] if rank else d, 1)
+    with pytest.raises(ValueError, match="all ranks pass signs"):
+        distributed.maxsim(q, d, **({"q_sign": q[..., 0], "d_sign": d[..., 0]} if rank else {}))
+
+
+def check_own_ids(rank):
+    made = shards((3, 2), (5, 7))
+    q, documents = made[0][0], [*made[0][1], *made[1][1]]
+    order = lateops.topk(q, documents, 4).ids.numpy()
+    for ids in (np.array([50, 7, 31, 2, 99]), np.array(["a", "bb", "c", "dddd", "e"])):
+        shard = lateops.Corpus(made[rank][1], ids=np.split(ids, [3])[rank].tolist())
+        assert distributed.topk(q, shard, 4).ids.tolist() == ids[order].tolist()
+    with pytest.raises(ValueError, match="all integers, all strings, or all left out"):
+        distributed.topk(q, lateops.Corpus(made[rank][1], ids=[8, 9] if rank else None), 4)
+
+    numbered = lateops.Corpus(made[rank][1])
+    numbered.remove([0])
+    assert sorted(distributed.topk(q[0], numbered, 5).ids.tolist()) == [1, 2, 4]
+
+
+def check_approximate_shards(rank):
+    torch.manual_seed(0)
+    d = torch.nn.functional.normalize(torch.randn(400, 20, 32), dim=-1)
+    shard = lateops.Corpus(d.chunk(2)[rank], precision="4bit")
+    assert distributed.topk(d[[3, 250, 399]], shard, 1).ids.tolist() == [[3], [250], [399]]
+
+
+@pytest.mark.parametrize(
+    "config, device, expected",
+    [
+        ("cuda:nccl", "cpu", "cuda"),
+        ("cuda:nccl", "cuda:1", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+        ("cpu:gloo", "cuda:1", "cpu"),
+    ],
+)
+def test_tensors_travel_on_a_device_that_the_group_has(monkeypatch, config, device, expected):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: config)
+    assert carrier(torch.device(device), None) == torch.device(expected)
+
+
 def check_ddp(rank):
     torch.manual_seed(0)
     model, (q, d) = (
@@ -100,5 +186,11 @@ if __name__ == "__main__":
         check_search(own_rank, sizes)
         check_training(own_rank, sizes)
     check_a_rank_with_an_empty_list(own_rank)
+    check_mixed_dtypes(own_rank)
+    check_bits(own_rank)
+    check_ranks_with_nothing(own_rank)
+    check_that_all_ranks_raise(own_rank)
     check_ddp(own_rank)
+    check_own_ids(own_rank)
+    check_approximate_shards(own_rank)
     dist.destroy_process_group()

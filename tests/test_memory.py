@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 
+import numpy as np
 import pytest
 import torch
 from support.processes import fresh_process
@@ -35,6 +36,67 @@ def scoring_peak(op, form):
 )
 def test_scoring_copies_and_pads_nothing(in_fresh_process, op, form):
     assert in_fresh_process(scoring_peak, op, form) < 3 * MB  # of 122 MB of documents
+
+
+def stored_peak(form, picks, folder):
+    q, d = torch.randn(1, 32, 128), torch.randn(4000, 64, 128)
+    options = {"candidates": torch.arange(0, 4000, 400)[None]} if picks else {}
+    if form == "mapped":
+        np.save(folder / "d.npy", d.numpy())
+        d = np.load(folder / "d.npy", mmap_mode="r")
+    elif form == "long mask":
+        options["d_mask"] = torch.ones(4000, 64, dtype=torch.int64)
+    else:
+        d = {
+            "float16": d.half,
+            "float64": d.double,
+            "int8": d.char,
+            "views": lambda: list(torch.cat([d, d], 2)[..., :128]),
+            "mixed list": lambda: [*d[:9], *d[9:].half()],
+            "reversed": lambda: d.numpy()[::-1],
+            "autocast": lambda: d,
+        }[form]()
+    with torch.autocast("cpu", enabled=form == "autocast"):
+        return warmed_peak(lambda: lateops.maxsim(q, d, **options))
+
+
+@pytest.mark.parametrize("picks", [False, True], ids=["all", "candidates"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "float16",
+        "float64",
+        "int8",
+        "autocast",
+        "mapped",
+        "views",
+        "mixed list",
+        "reversed",
+        "long mask",
+    ],
+)
+def test_stored_documents_are_not_copied(in_fresh_process, form, picks, tmp_path):
+    # They are 125 MB in float32. A list that mixes dtypes is converted a piece at a time.
+    most = 12 if form == "mixed list" else 4
+    assert in_fresh_process(stored_peak, form, picks, tmp_path) < most * MB
+
+
+def query_training_peak():
+    q, d = torch.randn(1, 32, 128, requires_grad=True), np.ones((4000, 64, 128), np.float32)
+    return warmed_peak(lambda: lateops.maxsim(q, d, candidates=[[5, 9]]).sum().backward())
+
+
+def test_training_on_a_few_candidates_copies_only_those(in_fresh_process):
+    assert in_fresh_process(query_training_peak) < MB
+
+
+def xtr_peak():
+    q, d = (torch.randn(*shape, 128, requires_grad=True) for shape in ((32, 32), (64, 180)))
+    return warmed_peak(lambda: torch.autograd.grad(lateops.xtr_maxsim(q, d).sum(), (q, d)))
+
+
+def test_xtr_never_holds_the_similarities(in_fresh_process):
+    assert in_fresh_process(xtr_peak) < 9 * MB  # the gradients are 6 MB, the similarities 45
 
 
 def training_peak():

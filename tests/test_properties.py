@@ -1,10 +1,13 @@
 """Random problems on every backend. `--examples N` sets how many; every run has the same."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from support.cases import FORMS, MASKS, OPS, PAIRINGS, Case, Inputs
+from support.cases import FORMS, MASKS, OPS, PAIRINGS, STORED, Case, Inputs
 from support.oracle import check
 
 
@@ -56,6 +59,20 @@ def for_all(backend, request):
 
 def test_against_float64(backend, for_all):
     for_all(lambda case: check(backend, case))
+
+
+def test_mixed_codecs_against_float64(backend, for_all):
+    def test(case):
+        pick = random.Random(case.seed).choice
+        stored = [pick(STORED), pick(STORED)]
+        if backend.name == "cuda":  # which takes only what is exact in its 16 bits
+            stored = random.Random(case.seed).sample([case.dtype, pick(STORED[4:])], 2)
+        elif stored == [torch.float64] * 2:
+            stored[0] = torch.float32
+        dim = -(-case.dim // 8) * 8 if {"bits", "offset_bits"} & set(stored) else case.dim
+        check(backend, replace(case, q_dtype=stored[0], d_dtype=stored[1], dim=dim))
+
+    for_all(test, share=2 if backend.simulated else 1)
 
 
 def test_padding_and_order_change_nothing(backend, for_all):

@@ -38,6 +38,14 @@ def test_maxsim_is_the_inner_product_of_non_negative_vectors(seed, vocabulary, d
     torch.testing.assert_close(scores, u @ v.T, rtol=2e-5, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_unsigned_16_bit_entries_are_exact(dtype):
+    u, v = torch.zeros(2, 1, 30522, dtype=dtype)
+    u[0, [7, 30000]], v[0, [7, 30000]] = torch.tensor([[0.37, 3.0], [5000, 0.93]], dtype=dtype)
+    q, d = sparse.encode_queries(u, signed=False)[0], sparse.encode_documents(v, signed=False)[0]
+    assert lateops.maxsim(q, d).item() == pytest.approx((u.double() @ v.double().T).item(), 1e-6)
+
+
 def test_every_kind_of_matrix_and_its_gradient():
     u, v = matrices(0, 40, 0.3)
     scipy = pytest.importorskip("scipy.sparse")
@@ -111,6 +119,7 @@ def test_weighted_clauses(query, counts):
     [
         ("x must be a real matrix", lambda: sparse.encode_queries(torch.ones(3))),
         ("not negative", lambda: sparse.encode_queries([[-1.0]], signed=False)),
+        ("too large", lambda: sparse.encode_documents([[0, 0, 0, 0, 3e38]], signed=False)),
         ("up to 65535 tokens", lambda: sparse.encode_documents(torch.ones(1, 65535))),
         (r"1 to 2\^32", lambda: sparse.encode_clauses([], 2**32 + 1)),
         ("terms must be from 0 to 3", lambda: sparse.encode_clauses([[[4]]], 4)),

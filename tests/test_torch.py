@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lateops
 from lateops._core import library
+from lateops._input import calls
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
@@ -35,10 +36,10 @@ def assert_same_step(first, second, inputs):
 )
 @pytest.mark.parametrize("op", [*OPS, "matches"])
 def test_opcheck(op, layout, monkeypatch):
-    calls, problems, original = [], [], library.call
+    seen, problems, original = [], [], library.call
 
     def record(problem, backend, for_backward):
-        calls.append((*library.flatten(problem).values(), backend, for_backward))
+        seen.append((*library.flatten(problem).values(), backend, for_backward))
         problems.append(problem)
         return original(problem, backend, for_backward)
 
@@ -50,7 +51,7 @@ def test_opcheck(op, layout, monkeypatch):
         a.detach().nan_to_num(0, 0, 0).requires_grad_(a.requires_grad and op != "matches")
         if torch.is_tensor(a)
         else a
-        for a in calls[0]
+        for a in seen[0]
     ]
     assert set(torch.library.opcheck(torch.ops.lateops.forward.default, clean).values()) == {
         "SUCCESS"
@@ -61,7 +62,7 @@ def test_opcheck(op, layout, monkeypatch):
         wanted = [t is not None for t in problems[0].differentiable]
         arguments = (
             *plain[:-1],
-            values if op == "kernel_counts" else scores,
+            values if op in ("kernel_counts", "token_scores") else scores,
             values,
             winners,
             wanted,
@@ -78,6 +79,8 @@ def all_ops(q, d, q_mask, d_mask, q_sign, d_sign):
     total = (
         total + lateops.kernel_pool(*masks).mean(-1) + lateops.kernel_counts(*masks).sum((-1, -2))
     )
+    total = total + lateops.token_scores(*masks, q_sign=q_sign, d_sign=d_sign).square().sum(-1)
+    total = total + lateops.xtr_maxsim(*masks, top_k=7)
     return total + lateops.matches(*masks)[1].sum(-1)
 
 
@@ -245,6 +248,39 @@ def test_higher_derivatives_raise_and_name_the_reference():
         lateops.maxsim(forward_ad.make_dual(q.detach(), q.detach()), d.detach())
     with pytest.raises(NotImplementedError, match='backend="reference"'):
         torch.func.jvp(lambda x: lateops.maxsim(x, d), (q,), (q,))
+    with pytest.raises(NotImplementedError, match='backend="reference"'):
+        torch.func.grad(lambda x: lateops.maxsim(x, d).sum())(q)
+    torch.testing.assert_close(
+        torch.func.grad(lambda x: lateops.reference.smooth_maxsim(x, d).sum())(q), gradient
+    )
+
+
+def test_batched_upstream_gradients():
+    q, d = leaves((2, 3, 4), (2, 5, 4))
+    jacobians = [
+        torch.autograd.functional.jacobian(op, (q, d), vectorize=True)
+        for op in (lateops.maxsim, lateops.reference.maxsim)
+    ]
+    torch.testing.assert_close(*jacobians)
+
+
+def test_a_training_step_is_checked_once(monkeypatch):
+    names, read_side = [], calls.read_side
+    monkeypatch.setattr(calls, "read_side", lambda *a: names.append(a[0]) or read_side(*a))
+    lateops.maxsim(*leaves((2, 3, 4), (2, 5, 4))).sum().backward()
+    assert names == ["q", "d"]
+
+
+def test_compile_takes_mixed_codecs_and_autocast():
+    def score(q, d, bits):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            cast = lateops.maxsim(q, q)
+        return lateops.maxsim(q, d) + lateops.maxsim(q, lateops.Bits(bits)) + cast
+
+    (q,), (d,) = leaves((2, 3, 16)), leaves((2, 5, 16), dtype=torch.float16)
+    bits = torch.randint(256, (2, 5, 2), dtype=torch.uint8, device=DEVICE)
+    compiled = torch.compile(score, fullgraph=True, backend="aot_eager")
+    assert_same_step(lambda: compiled(q, d, bits), lambda: score(q, d, bits), (q, d))
 
 
 @pytest.mark.parametrize("op", ["maxsim", "smooth_maxsim", "kernel_counts"])

@@ -1,6 +1,6 @@
 """Fused kernels for late-interaction retrieval, as autograd torch ops."""
 
-from lateops import distributed, geometry, nn, reference, sparse
+from lateops import distributed, geometry, nn, reference, sparse, xtr
 from lateops.bits import Bits
 from lateops.ops import (
     kernel_counts,
@@ -14,7 +14,9 @@ from lateops.ops import (
 from lateops.packed import Packed, pack
 from lateops.search.corpus import Corpus
 from lateops.search.streaming import topk
+from lateops.xtr import xtr_maxsim
 
+__version__ = "0.2.0"
 __all__ = [
     "Bits",
     "Corpus",
@@ -33,4 +35,6 @@ __all__ = [
     "sparse",
     "token_scores",
     "topk",
+    "xtr",
+    "xtr_maxsim",
 ]

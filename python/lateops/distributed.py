@@ -1,79 +1,107 @@
 """Search and in-batch scoring across the ranks of a torch.distributed group.
 
-Documents are numbered rank by rank. Every rank must make the same calls, and backward passes, in
-the same order. A rank may have no documents.
+Every rank must make the same calls, and backward passes, in the same order. A rank may have no
+documents. If one rank's arguments are wrong, all ranks raise.
 """
 
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lateops import ops
-from lateops._core.contents import check_contents
-from lateops._core.folds import MAX
+from lateops._core import codecs
+from lateops._core.codecs import Codec
+from lateops._core.collectives import gather_rows, share
+from lateops._core.contents import check_rows
 from lateops._core.padding import compacted, offsets_of
+from lateops._core.problem import Side
 from lateops._input.arguments import axes_of
-from lateops._input.calls import describe
-from lateops._input.per_token import require_both_signs
+from lateops._input.calls import real_dtype
+from lateops._input.per_token import attach, require_both_signs
+from lateops._input.sides import dim_of, read_side
+from lateops.bits import Bits
 from lateops.packed import Packed
 from lateops.search import streaming
 from lateops.search.corpus import Corpus
-from lateops.search.selection import TopK, best_of
+from lateops.search.selection import TopK
 
 
-def _exchange(numbers: list[int], device: torch.device, group: Any) -> list[tuple[int, ...]]:
-    """For each of this rank's numbers, every rank's."""
-    ranks = dist.get_world_size(group)
-    table = _gather(torch.tensor([numbers], device=device), [1] * ranks, group)
-    return list(map(tuple, table.T.tolist()))
+class _Found(NamedTuple):
+    """One rank's best documents."""
 
-
-def _gather(rows: Tensor, counts: Any, group: Any) -> Tensor:
-    """Every rank's rows, rank by rank. Collectives need equal shapes, hence the padding."""
-    own = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
-    own[: len(rows)] = rows
-    parts = [torch.empty_like(own) for _ in counts]
-    dist.all_gather(parts, own, group)
-    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-
-class _GatherWithGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: tuple[int, ...], group: Any) -> Tensor:
-        ctx.counts, ctx.group = counts, group
-        return _gather(rows, counts, group)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        dtype = torch.promote_types(gradient.dtype, torch.float32)
-        total = gradient.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(total, group=ctx.group)
-        return total.split(ctx.counts)[dist.get_rank(ctx.group)].to(gradient.dtype), None, None
+    values: np.ndarray  # [Nq, width], or [width]
+    ids: np.ndarray
+    numbered: int | None  # how many ids the shard has numbered itself; None if it has its own
 
 
 def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **options: Any) -> TopK:
-    """The top k over all ranks' shards, with global ids, on every rank.
+    """The top k over all ranks' shards, on every rank.
 
-    All ranks pass the same queries. `d` is this rank's shard: a `Corpus`, whose `topk` gets the
-    other arguments, or documents for `lateops.topk`.
+    Corpora that were given ids answer with those. Otherwise documents are numbered rank by rank.
+
+    Args:
+        q: The queries, the same on all ranks.
+        d: This rank's shard: a `Corpus`, or documents in any layout that `lateops.topk` takes.
+        k: How many documents to find for each query.
+        *masks: `q_mask`, and for plain documents `d_mask`.
+        group: The process group, by default the world.
+        **options: For the shard's `Corpus.topk`, or for `lateops.topk`.
+
+    Returns:
+        `(values, ids)`, both `[Nq, min(k, Nd)]`: best first, and equal scores rank by rank.
+
+    Example:
+        >>> values, ids = lateops.distributed.topk(q, lateops.Corpus(shard), 10)  # doctest: +SKIP
     """
-    if options.get("candidates") is not None or axes_of(d) == 4:
-        raise ValueError(
-            "a sharded search is over whole shards; it takes no candidates and no 4-D d"
-        )
-    if isinstance(d, Corpus):
-        values, ids = d.topk(q, k, *masks, **options)
-    else:
-        values, ids = streaming.topk(q, d, k, *masks, **options)
-    size = 1 if axes_of(d) == 2 else len(d)
-    sizes, widths = _exchange([size, ids.shape[-1]], ids.device, group)
-    ids = ids + sum(sizes[: dist.get_rank(group)])
-    scores, ids = (_gather(torch.atleast_2d(x).T, widths, group).T for x in (values, ids))
-    found = best_of(scores, ids, k)
-    return found if values.ndim == 2 else TopK(found.values[0], found.ids[0])
+    devices = []
+
+    def search_shard() -> _Found:
+        if options.get("candidates") is not None or axes_of(d) == 4:
+            raise ValueError("a sharded search takes whole shards: no candidates and no 4-D d")
+        if isinstance(d, Corpus):
+            (values, ids), numbered = d.topk(q, k, *masks, **options), d._default_id_span
+        else:
+            values, ids = streaming.topk(q, d, k, *masks, **options)
+            numbered = 1 if axes_of(d) == 2 else len(d)
+        devices.append(values.device)
+        ids = ids.cpu().numpy() if isinstance(ids, Tensor) else ids
+        return _Found(values.cpu().numpy(), ids, numbered)
+
+    shards = share(search_shard, group)
+    if len({shard.values.shape[:-1] for shard in shards}) > 1:
+        raise ValueError("all ranks must pass the same queries, but their numbers differ")
+    values = torch.from_numpy(np.concatenate([shard.values for shard in shards], -1))
+    values, order = values.sort(descending=True, stable=True)
+    ids = np.take_along_axis(_global_ids(shards), order[..., :k].numpy(), -1)
+    found: Any = torch.from_numpy(ids).to(devices[0]) if ids.dtype.kind == "i" else ids
+    return TopK(values[..., :k].contiguous().to(devices[0]), found)
+
+
+def _global_ids(shards: list[_Found]) -> np.ndarray:
+    firsts = np.cumsum([0, *(shard.numbered or 0 for shard in shards)])
+    with_hits = [
+        (shard, first) for shard, first in zip(shards, firsts, strict=False) if shard.ids.shape[-1]
+    ]
+    if len({(shard.numbered is None, shard.ids.dtype.kind == "i") for shard, _ in with_hits}) > 1:
+        raise ValueError("the shards' ids must be all integers, all strings, or all left out")
+    parts = [s.ids if s.numbered is None else s.ids + first for s, first in with_hits]
+    return np.concatenate(parts or [shards[0].ids], -1)
+
+
+class _Batch(NamedTuple):
+    """What the other ranks must know of one rank's documents before any of them travel."""
+
+    lengths: np.ndarray
+    dim: int  # 0 if nothing tells it
+    codec: str
+    device_type: str
+    has_signs: bool
+    trains_rows: bool
+    trains_signs: bool
 
 
 def maxsim(
@@ -87,32 +115,89 @@ def maxsim(
     group: Any = None,
     **options: Any,
 ) -> tuple[Tensor, int]:
-    """This rank's queries against all ranks' documents, and the column of its own first document.
+    """This rank's queries against all ranks' documents, for in-batch negatives.
 
-    With signs it is `signed_maxsim`. Only real tokens travel. A document's gradient is the sum over
-    the ranks' losses, and reaches the rank that owns it.
+    Only real tokens travel. A document's gradient is the sum over all ranks' losses, and reaches
+    the rank that owns it. The ranks' dtypes may differ, and are promoted.
+
+    Args:
+        q: This rank's queries, in any layout that `lateops.maxsim` takes.
+        d: This rank's documents, `[N, Ld, D]` or ragged. N and Ld may differ between ranks.
+        q_mask: Non-zero for a real query token.
+        d_mask: Non-zero for a real document token.
+        q_sign: With `d_sign`, it makes the score `signed_maxsim`.
+        d_sign: The documents' signs.
+        group: The process group, by default the world.
+        **options: For `lateops.maxsim`, such as `normalize`.
+
+    Returns:
+        Scores `[Nq, all ranks' N]`, and the column of this rank's first document.
+
+    Example:
+        >>> scores, first = lateops.distributed.maxsim(q, d)  # doctest: +SKIP
+        >>> loss = cross_entropy(scores, first + torch.arange(len(q)))  # doctest: +SKIP
     """
-    require_both_signs(q_sign, d_sign)
-    problem, _ = describe(MAX, q, d, None, d_mask, d_weight=d_sign, weight_name="sign")
-    if problem.pairing.listed:
-        raise ValueError("d must be this rank's batch of documents, got a 4-D tensor")
-    check_contents(problem)
-    own_side = compacted(problem.d)
-    (rows, offsets, _, length), signs = own_side.rows, own_side.weight
-    assert offsets is not None
-    tables = [rows] if signs is None else [rows, signs]
-    own = [len(offsets) - 1, len(rows), length, *(table.requires_grad for table in tables)]
-    sizes, tokens, lengths, *trained = _exchange(own, rows.device, group)
+    own: list[Side] = []
 
-    # A rank whose own tables need no gradient must still add to the others'.
-    tables = [
-        t if t.requires_grad or not any(flags) else t.requires_grad_()
-        for t, flags in zip(tables, trained, strict=True)
-    ]
-    rows, *all_signs = (_GatherWithGradients.apply(table, tokens, group) for table in tables)
-    offsets = offsets_of(_gather(offsets.diff(), sizes, group))
-    documents, first = Packed(rows, offsets, max(lengths)), sum(sizes[: dist.get_rank(group)])
+    def read_own() -> _Batch:
+        require_both_signs(q_sign, d_sign)
+        side, single = read_side("d", d)
+        check_rows("d", side.rows)
+        side = attach("d", side, single, d_mask, d_sign, "sign", real_dtype(side.codec))
+        own.append(side := compacted(side))
+        assert side.rows.offsets is not None
+        return _Batch(
+            lengths=side.rows.offsets.diff().cpu().numpy(),
+            dim=dim_of(side),
+            codec=side.codec.name,
+            device_type=side.values.device.type,
+            has_signs=d_sign is not None,
+            trains_rows=side.values.requires_grad,
+            trains_signs=side.weight is not None and side.weight.requires_grad,
+        )
+
+    batches = share(read_own, group)
+    documents, signs = _gathered(own[0], batches, group)
+    first = sum(len(batch.lengths) for batch in batches[: dist.get_rank(group)])
     if q_sign is None:
         return ops.maxsim(q, documents, q_mask, **options), first
-    options |= {"q_sign": q_sign, "d_sign": all_signs[0]}
-    return ops.signed_maxsim(q, documents, q_mask, **options), first
+    return ops.signed_maxsim(q, documents, q_mask, q_sign=q_sign, d_sign=signs, **options), first
+
+
+def _gathered(own: Side, batches: list[_Batch], group: Any) -> tuple[ops.Tokens, Any]:
+    """All ranks' documents, and their signs or None."""
+    dims = sorted({batch.dim for batch in batches} - {0})
+    if len(dims) > 1:
+        raise ValueError(f"all ranks' documents must have one D, got {dims}")
+    if len({batch.has_signs for batch in batches}) > 1:
+        raise ValueError("either all ranks pass signs, or none does")
+    lengths = np.concatenate([batch.lengths for batch in batches])
+    if not dims:
+        return [[]] * len(lengths), None if own.weight is None else own.weight
+
+    # A rank without tokens has no say in their dtype or device.
+    voters = [b for b in batches if b.lengths.any()] or [b for b in batches if b.dim]
+    codec = reduce(_promoted, (codecs.CODECS[batch.codec] for batch in voters))
+    kinds = sorted({batch.device_type for batch in voters})
+    if len(kinds) > 1:
+        raise ValueError(f"all ranks' documents must be on one kind of device, got {kinds}")
+    device = own.values.device if own.values.device.type == kinds[0] else torch.device(kinds[0])
+
+    columns = dims[0] // codec.dim(1)
+    if not own.values.numel():
+        rows = own.values.reshape(0, columns).to(device, codec.dtype)
+    elif own.codec is codec:
+        rows = own.values
+    else:
+        rows = own.codec.decode(own.values, own.tables, dims[0], codec.dtype)
+    tables = {rows: any(batch.trains_rows for batch in batches) and codec.has_gradient}
+    if own.weight is not None:
+        tables[own.weight.to(device, real_dtype(codec))] = any(b.trains_signs for b in batches)
+    tokens = [int(batch.lengths.sum()) for batch in batches]
+    rows, *signs = gather_rows(list(tables), list(tables.values()), tokens, group)
+    packed = Packed(rows, offsets_of(torch.from_numpy(lengths)), int(lengths.max(initial=0)))
+    return Bits(packed) if codec.bits == 1 else packed, signs[0] if signs else None
+
+
+def _promoted(one: Codec, other: Codec) -> Codec:
+    return one if one is other else codecs.product_of(one, other, False)

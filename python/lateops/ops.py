@@ -16,7 +16,7 @@ from lateops._core.dispatch import run
 from lateops._core.folds import MAX, Counts, LogSumExp
 from lateops._core.padding import padded, real_tokens
 from lateops._input.arguments import as_number
-from lateops._input.calls import Axes, describe
+from lateops._input.calls import describe, without_axes
 from lateops._input.per_token import require_both_signs
 from lateops.bits import Bits
 from lateops.packed import Packed
@@ -41,14 +41,30 @@ def maxsim(
     candidates: Numbers | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """ColBERT's score: sum_i w_i max_j s_ij.
+    """ColBERT's score: sum_i w_i max_j s_ij, where s_ij is the inner product of two real tokens.
 
-    Queries `[Nq, Lq, D]` against documents `[Nd, Ld, D]` give `[Nq, Nd]`; against `[Nq, C, Ld, D]`,
-    or with `candidates` `[Nq, C]`, they give `[Nq, C]`; with `pairwise=True`, `[Nq]`. Either side
-    may be a list, a jagged tensor or `Packed`. A non-zero mask entry marks a real token.
+    Args:
+        q: Queries `[Nq, Lq, D]`, or one query `[Lq, D]`. A ragged batch may be a list, `Packed`, a
+            jagged tensor or an Arrow column. Tokens are floats, int8 or `Bits`.
+        d: Documents `[Nd, Ld, D]` in the same forms, or `[Nq, C, Ld, D]` for C of each query's own.
+        q_mask: `[Nq, Lq]`, non-zero for a real token. For ragged queries it is `[T]`, or a list.
+        d_mask: The same for the documents.
+        q_weight: The weights w_i, shaped like `q_mask`. By default all are 1.
+        normalize: Whether s_ij is the cosine.
+        reduce: "sum", or "mean" to divide by the number of real query tokens.
+        empty_score: The score of a document with no real token.
+        pairwise: Whether query n meets only document n.
+        candidates: Integers `[Nq, C]`, the documents that each query meets. -1 is an empty one.
+        backend: "auto", "cpu", "triton", "cuda" or "reference".
 
-    `normalize` takes cosines. `reduce="mean"` divides by the number of real query tokens. A
-    document with no real token scores `empty_score`.
+    Returns:
+        Float32 scores with gradients: `[Nq, Nd]`, `[Nq, C]`, or `[Nq]` if `pairwise`. A single
+        query or document has no axis.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.maxsim(torch.randn(4, 32, 128), torch.randn(50, 180, 128)).shape
+        torch.Size([4, 50])
     """
     problem, axes = describe(
         MAX,
@@ -63,7 +79,7 @@ def maxsim(
         normalize=normalize,
         empty_score=as_number("empty_score", empty_score),
     )
-    return _drop(run(problem, backend).scores, axes)
+    return without_axes(run(problem, backend).scores, axes)
 
 
 def signed_maxsim(
@@ -83,8 +99,22 @@ def signed_maxsim(
 ) -> Tensor:
     """Signed MaxSim: sum_i q_sign_i d_sign_j s_ij, at j = argmax_j s_ij.
 
-    The signs are any reals, shaped like the masks. They play no part in choosing the match, and
-    they get gradients. Everything else is as in `maxsim`.
+    The signs play no part in choosing the match, so a good match can count against a document.
+
+    Args:
+        q, d, q_mask, d_mask: As in `maxsim`.
+        q_sign: Any reals, shaped like `q_mask`. They get gradients.
+        d_sign: The same, shaped like `d_mask`.
+        normalize, reduce, empty_score, pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        Scores shaped as those of `maxsim`.
+
+    Example:
+        >>> import torch, lateops
+        >>> tokens = torch.eye(2)
+        >>> lateops.signed_maxsim(tokens, tokens, q_sign=[1, -3], d_sign=[1, 1])
+        tensor(-2.)
     """
     if q_sign is None or d_sign is None:
         raise TypeError("q_sign and d_sign must both be given, got None")
@@ -103,7 +133,7 @@ def signed_maxsim(
         normalize=normalize,
         empty_score=as_number("empty_score", empty_score),
     )
-    return _drop(run(problem, backend).scores, axes)
+    return without_axes(run(problem, backend).scores, axes)
 
 
 def smooth_maxsim(
@@ -120,9 +150,20 @@ def smooth_maxsim(
     candidates: Numbers | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """MaxSim with a soft maximum: sum_i t log sum_j exp(s_ij / t), at temperature t.
+    """MaxSim with a soft maximum: sum_i t log sum_j exp(s_ij / t).
 
-    Everything else is as in `maxsim`.
+    Args:
+        q, d, q_mask, d_mask: As in `maxsim`.
+        temperature: The positive number t. As it falls, the score approaches MaxSim.
+        normalize, reduce, empty_score, pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        Scores shaped as those of `maxsim`. Every real document token gets a gradient.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.smooth_maxsim(torch.eye(2), torch.eye(2), temperature=1.0)
+        tensor(2.6265)
     """
     temperature = as_number("temperature", temperature)
     if not 1e-30 <= temperature <= 1e30:
@@ -139,7 +180,7 @@ def smooth_maxsim(
         normalize=normalize,
         empty_score=as_number("empty_score", empty_score),
     )
-    return _drop(run(problem, backend).scores, axes)
+    return without_axes(run(problem, backend).scores, axes)
 
 
 def token_scores(
@@ -155,7 +196,22 @@ def token_scores(
     candidates: Numbers | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Each query token's term of MaxSim, or with signs of Signed MaxSim."""
+    """Each query token's term of MaxSim, or with signs of Signed MaxSim, for your own reduction.
+
+    Args:
+        q, d, q_mask, d_mask: As in `maxsim`.
+        q_sign, d_sign: As in `signed_maxsim`. Give both or neither.
+        normalize, pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        The shape of `maxsim`'s scores with a last axis Lq, with gradients. It holds 0 for a masked
+        query token and for an empty document.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.token_scores(torch.eye(2), torch.tensor([[3.0, 0.0], [1.0, 2.0]]))
+        tensor([3., 2.])
+    """
     require_both_signs(q_sign, d_sign)
     problem, axes = describe(
         MAX,
@@ -176,7 +232,7 @@ def token_scores(
     if queries.weight is not None:
         signs = padded(queries.rows, queries.weight).where(real_tokens(queries), 0)
         terms = terms * signs[:, None]
-    return _drop(terms, axes)
+    return without_axes(terms, axes)
 
 
 def matches(
@@ -192,8 +248,18 @@ def matches(
 ) -> tuple[Tensor, Tensor]:
     """Each query token's best similarity, and the document row that gives it.
 
-    Both add an axis Lq to the shape of `maxsim`, and hold (0, -1) where there is no match. Rows
-    count from the document's first, masked ones included. Neither has gradients.
+    Args:
+        q, d, q_mask, d_mask, normalize, pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        `(similarity, index)`, both with the shape of `maxsim`'s scores and a last axis Lq. They
+        hold (0, -1) where there is no match. Rows count from the document's first, masked ones
+        included. Neither has gradients.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.matches(torch.eye(2), torch.tensor([[3.0, 0.0], [1.0, 2.0]]))
+        (tensor([3., 2.]), tensor([0, 1]))
     """
     with torch.no_grad():
         problem, axes = describe(
@@ -209,7 +275,7 @@ def matches(
         )
         _, similarity, winners = run(problem, backend)
         index = (winners.long() + 1) % 65536 - 1  # unsigned, except that -1 stays
-        return _drop(similarity, axes), _drop(index, axes)
+        return without_axes(similarity, axes), without_axes(index, axes)
 
 
 def kernel_counts(
@@ -226,8 +292,19 @@ def kernel_counts(
 ) -> Tensor:
     """K-NRM's soft term frequencies: T_ik = sum_j exp(-(cos_ij - mu_k)^2 / (2 sigma_k^2)).
 
-    It adds the axes Lq and K to the shape of `maxsim`. `mu` and `sigma` are `[K]`, default to
-    K-NRM's eleven kernels, and get gradients.
+    Args:
+        q, d, q_mask, d_mask: As in `maxsim`.
+        mu: `[K]`, the kernels' centres. By default they are K-NRM's eleven. They get gradients.
+        sigma: `[K]`, the kernels' positive widths, likewise.
+        pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        The shape of `maxsim`'s scores with the axes Lq and K added, with gradients.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.kernel_counts(torch.randn(4, 8, 50), torch.randn(6, 30, 50)).shape
+        torch.Size([4, 6, 8, 11])
     """
     problem, axes = describe(
         Counts(mu, sigma),
@@ -240,7 +317,7 @@ def kernel_counts(
         normalize=True,
         per_token=True,
     )
-    return _drop(run(problem, backend).token_values, axes)
+    return without_axes(run(problem, backend).token_values, axes)
 
 
 def kernel_pool(
@@ -260,7 +337,21 @@ def kernel_pool(
 ) -> Tensor:
     """K-NRM's features: sum_i w_i log(max(T_ik + shift, floor)), with T from `kernel_counts`.
 
-    It adds an axis K to the shape of `maxsim`.
+    Args:
+        q, d, q_mask, d_mask: As in `maxsim`.
+        mu, sigma: As in `kernel_counts`.
+        q_weight: The weights w_i, such as IDF, shaped like `q_mask`. By default all are 1.
+        shift: What is added to each count before the log.
+        floor: The least value of which the log is taken.
+        pairwise, candidates, backend: As in `maxsim`.
+
+    Returns:
+        The shape of `maxsim`'s scores with a last axis K, with gradients.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.kernel_pool(torch.randn(4, 8, 50), torch.randn(6, 30, 50)).shape
+        torch.Size([4, 6, 11])
     """
     shift, floor = as_number("shift", shift), as_number("floor", floor)
     if not (0 <= floor < math.inf and -math.inf < shift < math.inf):
@@ -276,8 +367,4 @@ def kernel_pool(
         q_weight=q_weight,
         normalize=True,
     )
-    return _drop(run(problem, backend).scores, axes)
-
-
-def _drop(result: Tensor, axes: Axes) -> Tensor:
-    return result if axes is None else result[axes]
+    return without_axes(run(problem, backend).scores, axes)

@@ -118,8 +118,7 @@ def pack(items: Any, mask: Any = None) -> Any:
         raise ValueError("items must hold at least one [length, D] tensor, got an empty list")
     rows = side.rows
     if mask is not None:
-        if rows.like.is_cpu:
-            check_rows("items", rows)
+        check_rows("items", rows)
         side = compacted(per_token.attach("items", side, False, mask, None))
         packed = Packed(side.values, side.rows.offsets)
     elif isinstance(rows, PaddedRows):

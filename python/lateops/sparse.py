@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lateops._core.limits import MAX_LENGTH
 from lateops._core.padding import as_int64, offsets_of
-from lateops._input.arguments import as_tensor
+from lateops._input.arguments import as_tensor, as_tokens
 from lateops.ops import matches
 from lateops.packed import Packed
 
@@ -21,17 +21,44 @@ MAX_VOCABULARY = 1 << 32
 
 
 def encode_queries(x: Any, *, signed: bool = True) -> tuple[Packed, Tensor]:
-    """A dense or sparse `[N, V]` matrix as `(tokens, signs)`, with one token per non-zero.
+    """Sparse vectors as queries, with one token for each non-zero.
 
-    With documents from `encode_documents`, `signed_maxsim` gives the rows' inner products. For
-    entries that are not negative, `signed=False` puts them in the tokens, and `maxsim` does too.
+    With documents from `encode_documents`, `signed_maxsim` gives the rows' inner products.
+
+    Args:
+        x: A dense or sparse `[N, V]` matrix, of torch, NumPy or SciPy.
+        signed: Whether the entries go into the signs. If not, they go into the tokens, so that
+            plain `maxsim` gives the inner products; they must then not be negative.
+
+    Returns:
+        `(tokens, signs)`: a `Packed` of N items, and `[T]`.
+
+    Example:
+        >>> import lateops
+        >>> q, q_sign = lateops.sparse.encode_queries([[2.0, 0.0, -1.0]])
+        >>> d, d_sign = lateops.sparse.encode_documents([[3.0, 5.0, 4.0]])
+        >>> lateops.signed_maxsim(q, d, q_sign=q_sign, d_sign=d_sign)
+        tensor([[2.]])
     """
     rows, terms, weights, (count, vocabulary) = _entries(x)
     return _assemble(rows, _tokens(terms, vocabulary, False), weights, count, signed)
 
 
 def encode_documents(x: Any, *, signed: bool = True) -> tuple[Packed, Tensor]:
-    """The other side of `encode_queries`. Each document ends with its zero vector."""
+    """Sparse vectors as documents: a token for each non-zero, and then the zero vector.
+
+    Args:
+        x: A dense or sparse `[N, V]` matrix, with the V of the queries.
+        signed: As in `encode_queries`, and the same as there.
+
+    Returns:
+        `(tokens, signs)`: a `Packed` of N items, and `[T]`.
+
+    Example:
+        >>> import lateops
+        >>> lateops.sparse.encode_documents([[3.0, 0.0, 4.0]])[1]
+        tensor([3., 4., 0.])
+    """
     rows, terms, weights, (count, vocabulary) = _entries(x)
     tokens = torch.nn.functional.pad(_tokens(terms, vocabulary, True), (0, 0, 0, count))
     weights = torch.nn.functional.pad(weights, (0, count))
@@ -45,7 +72,7 @@ def _entries(x: Any) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
         x = x.tocoo()
         indices = torch.stack([as_tensor("x", axis).long() for axis in (x.row, x.col)])
         x = torch.sparse_coo_tensor(indices, as_tensor("x", x.data), x.shape, check_invariants=True)
-    x = x if isinstance(x, Tensor) else as_tensor("x", x)
+    x = x if isinstance(x, Tensor) and x.layout is not torch.strided else as_tokens("x", x)
     if x.ndim != 2 or x.is_complex():
         raise ValueError(f"x must be a real matrix [N, V], got {x.dtype} {list(x.shape)}")
     x = x.to_sparse_coo().coalesce()
@@ -64,13 +91,17 @@ def _tokens(terms: Tensor, vocabulary: int, for_documents: bool) -> Tensor:
 def _assemble(
     rows: Tensor, tokens: Tensor, weights: Tensor, count: int, signed: bool
 ) -> tuple[Packed, Tensor]:
-    tokens = tokens.to(weights.dtype)
-    if not signed:
+    if signed:
+        tokens = tokens.to(weights.dtype)
+    else:
         if (weights < 0).any():
             raise ValueError(
                 "signed=False needs entries that are not negative; MaxSim has no signs"
             )
-        tokens = tokens * weights[:, None]
+        # The last column is up to 31 times an entry, which 16 bits would round or overflow.
+        tokens = tokens * weights.to(torch.promote_types(weights.dtype, torch.float32))[:, None]
+        if (tokens.isinf().any(1) & weights.isfinite()).any():
+            raise ValueError(f"an entry of x is too large for signed=False in {tokens.dtype}")
         weights = torch.ones_like(weights)
     packed = Packed(tokens, torch.searchsorted(rows, torch.arange(count + 1, device=rows.device)))
     if packed.max_length > MAX_LENGTH:
@@ -89,7 +120,21 @@ class Clauses(NamedTuple):
 def encode_clauses(
     queries: Sequence[Sequence[Mapping[int, float] | Iterable[int]]], vocabulary: int
 ) -> Clauses:
-    """Each query is a list of clauses; each clause is terms, or a dict of terms to weights."""
+    """Boolean queries, each an AND of OR clauses, for `score_clauses`.
+
+    Args:
+        queries: For each query, its clauses. A clause is a list of terms, or a dict from terms to
+            positive weights.
+        vocabulary: V, the number of terms.
+
+    Returns:
+        The queries' tokens, with each one's weight and clause.
+
+    Example:
+        >>> import lateops
+        >>> len(lateops.sparse.encode_clauses([[[0, 1], [2]]], vocabulary=3).terms)
+        1
+    """
     terms: list[int] = []
     weights, numbers, lengths = [], [], []
     for query in queries:
@@ -116,10 +161,23 @@ def encode_clauses(
 
 
 def score_clauses(clauses: Clauses, documents: tuple[Packed, Tensor]) -> Tensor:
-    """`[Nq, Nd]`: the sum over clauses of the largest term weight times the document's entry.
+    """The sum over clauses of the largest term weight times the document's entry.
 
-    `documents` is what `encode_documents` gave, for entries that are not negative. With weights
-    and entries of 1 this counts satisfied clauses, so a CNF query holds where it counts them all.
+    With weights and entries of 1 this counts satisfied clauses, so a query holds where it counts
+    them all.
+
+    Args:
+        clauses: What `encode_clauses` gave.
+        documents: What `encode_documents` gave, for entries that are not negative.
+
+    Returns:
+        Scores `[Nq, Nd]`.
+
+    Example:
+        >>> from lateops import sparse
+        >>> query = sparse.encode_clauses([[[0, 1], [2]]], vocabulary=3)
+        >>> sparse.score_clauses(query, sparse.encode_documents([[0, 1, 1], [1, 1, 0]]))
+        tensor([[2., 1.]])
     """
     tokens, entries = documents
     if (entries < 0).any():

@@ -7,7 +7,17 @@ import torch
 
 import lateops
 
-OPS = ("maxsim", "signed_maxsim", "smooth_maxsim", "kernel_pool", "kernel_counts")
+OPS = ("maxsim", "signed_maxsim", "smooth_maxsim", "token_scores", "kernel_pool", "kernel_counts")
+STORED = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float64,
+    torch.float8_e4m3fn,
+    torch.int8,
+    "bits",
+    "offset_bits",
+)
 PAIRINGS = ("all", "grouped", "pairwise", "candidates")
 FORMS = ("padded", "strided", "list", "packed", "jagged")
 MASKS = ("none", "right", "left", "holes")

@@ -83,11 +83,35 @@ def real_tokens(side: Side) -> Tensor:
     return tokens_of(side.rows).inside if side.mask is None else padded(side.rows, side.mask)
 
 
+def has_real_tokens(side: Side) -> Tensor:
+    """`[N]`, in memory that follows the tokens and not the longest item."""
+    rows, mask, device = side.rows, side.mask, side.rows.like.device
+    if rows.offsets is None:
+        if mask is None:
+            return torch.full((rows.count,), rows.length > 0, device=device)
+        return mask.reshape(rows.count, rows.length).any(1)
+    offsets = rows.offsets.to(device, non_blocking=device.type != "cpu")
+    if mask is not None:
+        offsets = offsets_of(mask)[offsets.clamp(0, mask.shape[0])]
+    return offsets.diff() > 0
+
+
 def compacted(side: Side) -> Side:
-    """A copy of the real tokens alone, packed. It waits for the GPU, and keeps gradients."""
+    """A copy of the real tokens alone, packed. Offsets must be valid.
+
+    It waits for the GPU, and keeps gradients.
+    """
     side = side.joined()
-    rows, real = side.rows, real_tokens(side)
-    kept = real.view(rows.token_shape) if rows.offsets is None else tokens_of(rows).numbers[real]
-    packed = PackedRows(side.values[kept], offsets_of(real.sum(1)), rows.count, rows.length)
+    rows = side.rows
+    if rows.offsets is None:
+        kept = real_tokens(side).view(rows.token_shape)
+        offsets = offsets_of(kept.view(rows.count, rows.length).sum(1))
+    else:
+        first, end = rows.offsets[[0, -1]].tolist()
+        kept, offsets = torch.arange(first, end, device=rows.like.device), rows.offsets - first
+        if side.mask is not None:
+            real = side.mask[first:end]
+            kept, offsets = kept[real], offsets_of(real)[offsets]
+    packed = PackedRows(side.values[kept], offsets, rows.count, rows.length)
     weight = None if side.weight is None else side.weight[kept]
     return Side(packed, side.codec, None, weight, side.tables.of_tokens(kept))

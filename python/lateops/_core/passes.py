@@ -11,7 +11,7 @@ from lateops._core.parts import converted, document_ids, meeting, sliced
 from lateops._core.problem import Gradients, Pairing, Problem, Results, Side, allocate_results
 from lateops._core.rows import PackedRows
 
-PIECE_ELEMENTS = 1 << 22  # of documents that a backend cannot read where they lie
+PIECE_ELEMENTS = 1 << 19  # of documents that a backend cannot read where they lie; more on a GPU
 
 
 class Backend(Protocol):
@@ -50,7 +50,8 @@ def _forward_in_pieces(
 ) -> None:
     """Converts a few documents at a time, so that there is never a copy of them all."""
     pairing, queries = problem.pairing, problem.q.rows.count
-    documents = max(PIECE_ELEMENTS // max(problem.d.rows.length * problem.dim, 1), 1)
+    elements = PIECE_ELEMENTS if problem.q.values.is_cpu else 64 * PIECE_ELEMENTS
+    documents = max(elements // max(problem.d.rows.length * problem.dim, 1), 1)
     query_step = max(documents // pairing.slots, 1) if pairing.listed else queries
     takes_ranges = not pairing.listed and pairing.candidates is None
     takes_ranges = takes_ranges and not isinstance(problem.d.rows, PackedRows)

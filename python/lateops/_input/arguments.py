@@ -1,5 +1,6 @@
 """Turns single arguments, as users have them, into tensors, or says what is wrong with them."""
 
+import operator
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -115,6 +116,14 @@ def as_mask(name: str, value: Any, shape: Sequence[int], device: torch.device) -
 def require_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def as_count(name: str, value: Any, least: int = 0) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return operator.index(value)
 
 
 def as_number(name: str, value: Any) -> float:

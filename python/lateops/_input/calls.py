@@ -87,6 +87,10 @@ def describe(
     return problem, (0 if one_query else slice(None), 0 if drops_slots else slice(None))
 
 
+def without_axes(result: Tensor, axes: Axes) -> Tensor:
+    return result if axes is None else result[axes]
+
+
 def real_dtype(product: Codec) -> torch.dtype:
     """That of weights, signs and results."""
     return torch.float64 if product is FLOAT64 else torch.float32

@@ -18,6 +18,18 @@ class KernelPooling(nn.Module):
     """`lateops.kernel_pool` with its kernels as buffers, or with `learnable` as parameters.
 
     They stay in float32 when the model is cast to 16 bits, which could not tell 1 from 0.999.
+
+    Args:
+        mu: `[K]`, the kernels' centres. By default they are K-NRM's eleven.
+        sigma: `[K]`, the kernels' widths. If training takes one below zero, its absolute value is
+            used.
+        learnable: Whether `mu` and `sigma` are trained.
+        shift, floor, backend: As in `lateops.kernel_pool`.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.nn.KernelPooling()(torch.randn(4, 8, 50), torch.randn(6, 30, 50)).shape
+        torch.Size([4, 6, 11])
     """
 
     mu: Tensor
@@ -45,6 +57,17 @@ class KernelPooling(nn.Module):
         self.options: dict[str, Any] = {"shift": shift, "floor": floor, "backend": backend}
 
     def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        """Calls `lateops.kernel_pool`.
+
+        Args:
+            q: Queries `[Nq, Lq, D]`, or any other layout of the op.
+            d: Documents `[Nd, Ld, D]`, likewise.
+            *masks: `q_mask` and `d_mask`.
+            **arguments: The op's keywords, which override the layer's own.
+
+        Returns:
+            Features `[Nq, Nd, K]`. The class has an example.
+        """
         # An optimiser may take a width through zero. Only its square matters.
         sigma = self.sigma.abs().clamp(min=NARROWEST_LEARNED) if self.learnable else self.sigma
         return ops.kernel_pool(
@@ -71,18 +94,39 @@ class _Ranker(nn.Module):
         nn.init.zeros_(self.linear.bias)
 
     def score(self, features: Tensor) -> Tensor:
+        """The scores `[...]` of pooled `features`, which are `[..., K]` for each pooling."""
         # Not a matmul, which a 16-bit model or autocast would round, making ties.
         weighted = FEATURE_SCALE * features * self.linear.weight[0]
         return torch.tanh(weighted.sum(-1) + self.linear.bias[0])
 
 
 class KNRM(_Ranker):
-    """tanh(w . 0.01 phi + b) on token embeddings in any layout (Xiong et al. 2017)."""
+    """The K-NRM ranker (Xiong et al. 2017): tanh(w . 0.01 phi + b), with phi from kernel pooling.
+
+    Args:
+        pooling: The kernels. By default they are K-NRM's eleven, and fixed.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.nn.KNRM()(torch.randn(4, 8, 50), torch.randn(6, 30, 50)).shape
+        torch.Size([4, 6])
+    """
 
     def __init__(self, pooling: KernelPooling | None = None) -> None:
         super().__init__(pooling, 1)
 
     def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        """Calls `lateops.kernel_pool`.
+
+        Args:
+            q: Queries `[Nq, Lq, D]`, or any other layout of the op.
+            d: Documents `[Nd, Ld, D]`, likewise.
+            *masks: `q_mask` and `d_mask`.
+            **arguments: The op's keywords, which override the layer's own.
+
+        Returns:
+            Scores `[Nq, Nd]`, between -1 and 1. The class has an example.
+        """
         return self.score(self.pooling(q, d, *masks, **arguments))
 
 
@@ -90,6 +134,17 @@ class ConvKNRM(_Ranker):
     """K-NRM on every pair of n-gram sizes, for padded token embeddings (Dai et al. 2018).
 
     An n-gram belongs to its first token, and sees zeros wherever it reaches a masked one.
+
+    Args:
+        dim: The size of a token embedding.
+        filters: The size of an n-gram's vector.
+        ngrams: The n-gram sizes.
+        pooling: The kernels, as for `KNRM`.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.nn.ConvKNRM(50)(torch.randn(4, 8, 50), torch.randn(6, 30, 50)).shape
+        torch.Size([4, 6])
     """
 
     def __init__(
@@ -106,6 +161,18 @@ class ConvKNRM(_Ranker):
     def forward(
         self, q: Tensor, d: Tensor, q_mask: Any = None, d_mask: Any = None, **arguments: Any
     ) -> Tensor:
+        """Scores padded token embeddings.
+
+        Args:
+            q: Queries `[Nq, Lq, dim]`.
+            d: Documents `[Nd, Ld, dim]`, or `[Nq, C, Ld, dim]`.
+            q_mask: `[Nq, Lq]`, non-zero for a real token.
+            d_mask: The same for the documents.
+            **arguments: Keywords of `lateops.kernel_pool`, such as `pairwise`.
+
+        Returns:
+            Scores `[Nq, Nd]` or `[Nq, C]`, between -1 and 1. The class has an example.
+        """
         queries, documents = self._ngrams("q", q, q_mask), self._ngrams("d", d, d_mask)
         features = [
             self.pooling(a, b, q_mask, d_mask, **arguments) for a in queries for b in documents

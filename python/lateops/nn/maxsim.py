@@ -28,23 +28,76 @@ class _WithOptions(nn.Module):
 
 
 class MaxSim(_WithOptions):
-    """`lateops.maxsim` with fixed options. Calls take the rest of its arguments."""
+    """`lateops.maxsim` as a layer with fixed options. A call takes the rest of its arguments.
+
+    Args:
+        normalize, reduce, empty_score, backend: As in `lateops.maxsim`.
+
+    Example:
+        >>> import torch, lateops
+        >>> q, d = torch.randn(4, 32, 64), torch.randn(6, 90, 64)
+        >>> layer = lateops.nn.MaxSim(normalize=True)
+        >>> layer(q, d).shape
+        torch.Size([4, 6])
+    """
 
     def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        """Calls `lateops.maxsim`.
+
+        Args:
+            q: Queries `[Nq, Lq, D]`, or any other layout of the op.
+            d: Documents `[Nd, Ld, D]`, likewise.
+            *masks: `q_mask` and `d_mask`.
+            **arguments: The op's keywords, which override the layer's own.
+
+        Returns:
+            Scores `[Nq, Nd]`. The class has an example.
+        """
         return ops.maxsim(q, d, *masks, **{**self.options, **arguments})
 
 
 class SignedMaxSim(_WithOptions):
-    """`lateops.signed_maxsim` with fixed options. Calls take the rest, the signs among them."""
+    """`lateops.signed_maxsim` as a layer with fixed options. A call takes the rest of its arguments.
+
+    Args:
+        normalize, reduce, empty_score, backend: As in `lateops.maxsim`.
+
+    Example:
+        >>> import torch, lateops
+        >>> q, d = torch.randn(4, 32, 64), torch.randn(6, 90, 64)
+        >>> layer = lateops.nn.SignedMaxSim(normalize=True)
+        >>> layer(q, d, q_sign=torch.randn(4, 32), d_sign=torch.randn(6, 90)).shape
+        torch.Size([4, 6])
+    """
 
     def forward(self, q: ops.Tokens, d: ops.Tokens, *masks: Any, **arguments: Any) -> Tensor:
+        """Calls `lateops.signed_maxsim`.
+
+        Args:
+            q: Queries `[Nq, Lq, D]`, or any other layout of the op.
+            d: Documents `[Nd, Ld, D]`, likewise.
+            *masks: `q_mask` and `d_mask`.
+            **arguments: The op's keywords, which override the layer's own.
+
+        Returns:
+            Scores `[Nq, Nd]`. The class has an example.
+        """
         return ops.signed_maxsim(q, d, *masks, **{**self.options, **arguments})
 
 
 class SignHead(nn.Module):
-    """Hidden states `[..., hidden]` to one real weight per token, `[...]`.
+    """A small MLP that gives each token its sign for Signed MaxSim, which is any real number.
 
-    Weights start near 1, where Signed MaxSim is MaxSim, so a trained encoder keeps its ranking.
+    Signs start near 1, where Signed MaxSim is MaxSim, so a trained encoder keeps its ranking.
+
+    Args:
+        hidden: The size of a token's hidden state.
+        width: The size of the MLP's inner layer.
+
+    Example:
+        >>> import torch, lateops
+        >>> lateops.nn.SignHead(64)(torch.randn(4, 32, 64)).shape
+        torch.Size([4, 32])
     """
 
     def __init__(self, hidden: int, width: int = 128) -> None:
@@ -54,4 +107,5 @@ class SignHead(nn.Module):
         nn.init.ones_(self.outer.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        """The signs `[...]` of `hidden_states`, which are `[..., hidden]`."""
         return self.outer(nn.functional.gelu(self.inner(hidden_states))).squeeze(-1)

@@ -15,6 +15,17 @@ class Projection(nn.Module):
 
     With `shared` both sides have one matrix P, and their product is q^T P^T P d. Two matrices can
     give any form of that rank. The centres are zero unless `lateops.geometry` fitted them.
+
+    Args:
+        dim: The size of the rows that go in.
+        rank: The size of the rows that come out, at most `dim`.
+        shared: Whether queries and documents have one matrix, or one each.
+
+    Example:
+        >>> import torch, lateops
+        >>> q, d = lateops.nn.Projection(64, 16)(torch.randn(4, 32, 64), torch.randn(6, 90, 64))
+        >>> q.shape, d.shape
+        (torch.Size([4, 32, 16]), torch.Size([6, 90, 16]))
     """
 
     query_centre: Tensor
@@ -31,12 +42,15 @@ class Projection(nn.Module):
         self.query_centre, self.document_centre = (nn.Buffer(torch.zeros(dim)) for _ in range(2))
 
     def queries(self, q: Rows) -> Rows:
+        """Projects query rows `q`, `[..., dim]` or `Packed`, to `[..., rank]`."""
         return _project(q, self.query_centre, self.weight[0])
 
     def documents(self, d: Rows) -> Rows:
+        """Projects document rows `d`, `[..., dim]` or `Packed`, to `[..., rank]`."""
         return _project(d, self.document_centre, self.weight[-1])
 
     def forward(self, q: Rows, d: Rows) -> tuple[Rows, Rows]:
+        """Both `queries(q)` and `documents(d)`."""
         return self.queries(q), self.documents(d)
 
     def extra_repr(self) -> str:
