@@ -151,7 +151,7 @@ def test_each_argument(name, kind):
         for trains in (False, True):
             changed = given | {"q": given["q"].clone().requires_grad_(trains)}
             changed[key] = (READ | REFUSED)[kind](changed[key])
-            refusal = pytest.raises((TypeError, ValueError), match="unwrap|freed|no storage")
+            refusal = pytest.raises((TypeError, ValueError), match=r"unwrap|freed|no storage")
             with refusal if kind in REFUSED else contextlib.nullcontext():
                 torch.testing.assert_close(numbers(call(changed.get)), expected, msg=key)
 

@@ -41,6 +41,8 @@ def admit(name: str, tensor: Tensor) -> Tensor:
 
 
 def _unwrapped(name: str, tensor: Tensor) -> Tensor:
+    if reason := getattr(tensor, "lateops_refusal", None):  # its rows are not plain tokens
+        raise TypeError(f"{name} {reason}")
     refusal = (
         f"{name} is a {type(tensor).__name__}, which does not unwrap to one plain tensor; "
         "pass the plain tensor, such as a DTensor's full_tensor() or to_local()"

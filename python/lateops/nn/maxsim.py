@@ -57,7 +57,7 @@ class MaxSim(_WithOptions):
 
 
 class SignedMaxSim(_WithOptions):
-    """`lateops.signed_maxsim` as a layer with fixed options. A call takes the rest of its arguments.
+    """`lateops.signed_maxsim` as a layer with fixed options. A call takes its other arguments.
 
     Args:
         normalize, reduce, empty_score, backend: As in `lateops.maxsim`.
