@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from lateops.triton_kernels.arguments import Pairing, SideArguments, size
+from lateops.triton_kernels.codecs import Block, rounded
 
 MASK_SCAN = tl.constexpr(256)
 
@@ -57,15 +58,20 @@ def load_rows(
     starts: tl.tensor,
     tokens: tl.tensor,
     wanted: tl.tensor,
-    columns: tl.tensor,
+    first: tl.tensor,
+    DEPTH: tl.constexpr,
     CONST: tl.constexpr,
 ) -> tl.tensor:
-    """Rows in the product's type, with zeros for those that are not wanted, and past D.
+    """DEPTH elements of each row, in the product's type. `first` is a multiple of DEPTH.
 
-    `columns` is a range that starts at a multiple of its length. Integers come without their scale.
+    Zeros stand in for rows that are not wanted, and past D. Integers come without their scale.
     """
-    rows = side.decode(side, side.rows + starts * side.alignment, tokens, wanted, columns, CONST)
-    return rows.to(CONST.product)
+    pointers, elements = side.rows + starts * side.alignment, first + tl.arange(0, DEPTH)
+    rows = side.decode(side, Block(pointers, tokens, wanted, first, elements), CONST)
+    if side.scale is not None and CONST.product != tl.int8:
+        scales = rounded(tl.load(side.scale + tokens, wanted, 0.0), CONST.product)
+        rows = rows.to(tl.float32) * scales.to(tl.float32)[:, None]
+    return rounded(rows, CONST.product)
 
 
 @triton.jit

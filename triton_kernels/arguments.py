@@ -7,6 +7,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+NAN = tl.constexpr(0x7FC00000)  # as bits: Triton takes a NaN global for one that has changed
+
+
+@triton.jit
+def nan_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(condition, x, tl.full([], NAN, tl.int32).to(tl.float32, bitcast=True))
+
 
 def opaque(number: int) -> int:
     """Hides a size from the specialiser; `size` reveals it.
@@ -35,6 +43,7 @@ class SideArguments(NamedTuple):
     centroids: Any
     levels: Any
     decode: Any  # one of codecs.py
+    columns: tl.constexpr  # stored, in a row
     alignment: tl.constexpr  # strides count this many stored columns, which lets loads be wide
     items: int
     length: int

@@ -79,7 +79,8 @@ def sparse_query_kernel(
             row_starts(d, d_start, winners),
             d_token + winners,
             matched,
-            tl.arange(0, DEPTH),
+            0,
+            DEPTH,
             CONST,
         )
         factors = weighted(
@@ -137,7 +138,9 @@ def dense_query_kernel(
             if parameters_out is not None:
                 parameters = updated
             if sums_out is not None:
-                rows = load_rows(d, d_starts, d_tokens, d_real, columns, CONST)
+                rows = load_rows(
+                    d, d_starts, d_tokens, d_real, tl.program_id(1) * DEPTH, DEPTH, CONST
+                )
                 sums = add_weighted_rows(slopes * d_scales[None, :], rows, sums, CONST)
 
     if sums_out is not None:
@@ -227,7 +230,10 @@ def document_kernel(
             )[0]
             weights = tl.trans(slopes * held.scales[:, None])
         sums = add_weighted_rows(
-            weights, load_rows(q, starts, tokens, real, columns, CONST), sums, CONST
+            weights,
+            load_rows(q, starts, tokens, real, tl.program_id(1) * DEPTH, DEPTH, CONST),
+            sums,
+            CONST,
         )
 
     if sums_out is None:

@@ -32,7 +32,7 @@ def finish_rows(
     real = are_real(side, 0, tokens, inside)
     scales = tl.full(tokens.shape, 1, tl.float32)
     if CONST.normalize or out.weight is not None:
-        rows = load_rows(side, starts, tokens, real, columns, CONST).to(tl.float32)
+        rows = load_rows(side, starts, tokens, real, 0, sums.shape[1], CONST).to(tl.float32)
         if CONST.normalize:
             scales = inverse_norms(squared_norms(rows))
             rows *= scales[:, None]

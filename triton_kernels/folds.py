@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lateops.triton_kernels.arguments import Settings
-from lateops.triton_kernels.products import INTERPRETED
+from lateops.triton_kernels.arguments import INTERPRETED, Settings, nan_unless
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LARGEST = tl.constexpr(3.4e38)
-NAN = tl.constexpr(0x7FC00000)  # as bits: Triton takes a NaN global for one that has changed
 
 
 class Fold(NamedTuple):
@@ -32,11 +30,6 @@ class Fold(NamedTuple):
     slopes: Any = None
     ignores_repeats: tl.constexpr = tl.constexpr(False)  # a row that comes twice changes nothing
     scores_empty_documents: tl.constexpr = tl.constexpr(False)  # otherwise they get empty_score
-
-
-@triton.jit
-def nan_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.where(condition, x, tl.full([], NAN, tl.int32).to(tl.float32, bitcast=True))
 
 
 @triton.jit

@@ -19,8 +19,8 @@ from lateops.triton_kernels.addressing import (
     row_starts,
     weighted,
 )
-from lateops.triton_kernels.arguments import Pairing, Settings, SideArguments, size
-from lateops.triton_kernels.folds import Fold, nan_unless
+from lateops.triton_kernels.arguments import Pairing, Settings, SideArguments, nan_unless, size
+from lateops.triton_kernels.folds import Fold
 from lateops.triton_kernels.products import Held, hold_queries, similarities
 
 
@@ -58,7 +58,7 @@ def fold_rows(
         s = similarities(q, held, d, row_starts(d, start, columns), token + columns, inside, CONST)[
             0
         ]
-        if d.scale is not None:
+        if d.scale is not None and CONST.product == tl.int8:
             s = s * held.scales[:, None] * tl.load(d.scale + token + columns, inside, 0.0)[None, :]
         if not fold.ignores_repeats:  # a masked row was loaded, but only reached its own column
             s = tl.where(are_real(d, token, columns, inside)[None, :], s, float("-inf"))
@@ -84,7 +84,7 @@ def forward_kernel(
     )
     held = hold_queries(q, starts, tokens, real, CONST)
     weights = weighted(q, tokens, real, tl.full([CONST.rows], 1, tl.float32))
-    if q.scale is not None:
+    if q.scale is not None and CONST.product == tl.int8:
         held = Held(starts, tokens, real, held.rows, tl.load(q.scale + tokens, real, 0.0))
     members = (queries - first_query).to(tl.int32)
     first_entries = queries * size(pairing.slots) * size(q.length) + positions

@@ -7,9 +7,8 @@ import triton.language as tl
 
 from lateops._core import limits
 from lateops.triton_kernels.addressing import load_rows
-from lateops.triton_kernels.arguments import SideArguments
+from lateops.triton_kernels.arguments import INTERPRETED, SideArguments
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 NORM_FLOOR = tl.constexpr(limits.NORM_FLOOR)
 # Tensor cores truncate their running sum, which past this depth could reach the error bound.
 LONGEST_RUNNING_SUM = tl.constexpr(512)
@@ -60,8 +59,9 @@ def row_scales(
     if CONST.normalize:
         squares = tl.zeros_like(scales)
         for at in range(0, CONST.dim, CONST.depth):
-            columns = at + tl.arange(0, CONST.depth)
-            squares += squared_norms(load_rows(side, starts, tokens, wanted, columns, CONST))
+            squares += squared_norms(
+                load_rows(side, starts, tokens, wanted, at, CONST.depth, CONST)
+            )
         scales = inverse_norms(squares)
     return scales
 
@@ -71,7 +71,7 @@ def hold_queries(
     q: SideArguments, starts: tl.tensor, tokens: tl.tensor, real: tl.tensor, CONST: tl.constexpr
 ) -> Held:
     """What `similarities` needs of the queries. The rows are only used if they cover D."""
-    rows = load_rows(q, starts, tokens, real, tl.arange(0, CONST.depth), CONST)
+    rows = load_rows(q, starts, tokens, real, 0, CONST.depth, CONST)
     return Held(starts, tokens, real, rows, row_scales(q, starts, tokens, real, CONST))
 
 
@@ -93,13 +93,12 @@ def similarities(
     s = tl.zeros([CONST.rows, CONST.columns], tl.int32 if q_rows.dtype == tl.int8 else tl.float32)
     squares = tl.zeros([CONST.columns], tl.float32)
     for at in range(0, CONST.dim, CONST.depth):
-        columns = at + tl.arange(0, CONST.depth)
         a = (
             q_rows
             if CONST.dim <= CONST.depth
-            else load_rows(q, q_starts, q_tokens, q_real, columns, CONST)
+            else load_rows(q, q_starts, q_tokens, q_real, at, CONST.depth, CONST)
         )
-        b = load_rows(d, d_starts, d_tokens, d_wanted, columns, CONST)
+        b = load_rows(d, d_starts, d_tokens, d_wanted, at, CONST.depth, CONST)
         if CONST.dim <= LONGEST_RUNNING_SUM or q_rows.dtype == tl.int8:
             s = dot(a, tl.trans(b), s, CONST)
         else:  # an fma, since the compiler would fold a plain sum back into the product

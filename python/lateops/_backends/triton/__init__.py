@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from lateops._backends.triton.tiles import Tile
-from lateops._core.codecs import BITS, LOW_FIRST_BITS
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
@@ -42,8 +41,7 @@ def declines(problem: Problem) -> str | None:
 
 
 def reads(side: Side, problem: Problem) -> bool:
-    in_place = side.codec in (problem.product, LOW_FIRST_BITS) and side.codec is not BITS
-    return in_place and type(side.rows) is not TableRows
+    return type(side.rows) is not TableRows
 
 
 def forward(

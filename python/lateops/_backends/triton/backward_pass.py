@@ -77,7 +77,14 @@ def _finish(
     rows = whole_rows(constants.dim.value)
     grid = (side.rows.count * ceil_div(side.rows.length, rows),)
     finish_kernel[grid](
-        rows_of, sums, len(sums), out, constants, rows, power_of_two(constants.dim.value), **FUSED
+        rows_of,
+        sums,
+        len(sums),
+        out,
+        constants,
+        rows,
+        max(power_of_two(constants.dim.value), 8),
+        **FUSED,
     )
 
 
@@ -108,7 +115,7 @@ def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outp
 
 def _sparse_query_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
     constants = launch.constants
-    shape = whole_rows(constants.dim.value), power_of_two(constants.dim.value)
+    shape = whole_rows(constants.dim.value), max(power_of_two(constants.dim.value), 8)
     sparse_query_kernel[(problem.q.rows.count * problem.q.rows.length,)](
         launch.q, launch.d, launch.pairing, saved, out, constants, *shape, **FUSED
     )

@@ -24,8 +24,11 @@ class Call:
         self._problem, self._results, self._shape = problem, results, shape
         self.variant: Variant = shape.variant
 
+    def tiles(self) -> tuple[Tile, ...]:
+        return forward_tiles(chip_of(self._problem.q.values.device), self.variant)
+
     def run(self, tile: Tile | None = None, multiprocessors: int | None = None) -> None:
-        """Fills the results, by default with the first of `forward_tiles`."""
+        """Fills the results, by default with the first of the tiles."""
         with torch.cuda.device(self._problem.q.values.get_device()):
             if repeat := self._shape.repeats.get((tile, multiprocessors)):
                 repeat(self._addresses)
@@ -35,7 +38,7 @@ class Call:
     def _launch(self, tile: Tile | None, multiprocessors: int | None) -> None:
         problem, results, variant = self._problem, self._results, self.variant
         chip = chip_of(problem.q.values.device)
-        launch = prepare(problem, variant, tile or forward_tiles(chip, variant)[0], multiprocessors)
+        launch = prepare(problem, variant, tile or self.tiles()[0], multiprocessors)
         out = Outputs(*results)
         if out.scores is not None and launch.chunks > 1:
             out = out._replace(scores=out.scores.new_empty(launch.chunks, *out.scores.shape))

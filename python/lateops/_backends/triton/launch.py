@@ -72,6 +72,7 @@ def _side_arguments(side: Side, variant: SideVariant) -> SideArguments:
         weight=side.weight,
         **side.tables._asdict(),
         decode=DECODERS[side.codec.name],
+        columns=tl.constexpr(variant.columns),
         alignment=tl.constexpr(alignment),
         items=opaque(rows.count),
         length=opaque(rows.length),

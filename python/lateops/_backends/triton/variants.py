@@ -9,7 +9,7 @@ from torch import Tensor
 from lateops._core.codecs import FLOAT32, Codec
 from lateops._core.problem import Problem, Results, Side
 
-NARROW_ROWS = 32
+NARROW_ROWS, CROWDED_ROWS = 32, 128
 VECTOR_BYTES = 16
 
 
@@ -21,6 +21,7 @@ class Strides(NamedTuple):
 
 class SideVariant(NamedTuple):
     codec: Codec
+    columns: int  # stored, in a row
     alignment: int  # in stored columns, of the strides and a row's length; 16 bytes at most
     aligned: bool  # every row starts at a multiple of 16 bytes
     packed: bool
@@ -42,9 +43,12 @@ class Variant(NamedTuple):
     listed: bool
     has_candidates: bool
     narrow: bool  # at most NARROW_ROWS query tokens meet each document, so memory is the limit
+    crowded: bool  # more than CROWDED_ROWS do, so the tensor cores are
     has_scores: bool
     has_token_values: bool
     has_winners: bool
+    # Triton specialises on which tensors start at a multiple of 16 bytes.
+    off_boundary: tuple[bool, ...]
 
 
 def strides_of(values: Tensor) -> Strides:
@@ -61,6 +65,7 @@ def _side_variant(side: Side) -> SideVariant:
     has_groups = values.ndim == 4 and values.shape[0] > 1
     return SideVariant(
         codec=side.codec,
+        columns=values.shape[-1],
         alignment=alignment,
         aligned=math.gcd(alignment * values.itemsize, values.data_ptr()) == VECTOR_BYTES,
         packed=side.rows.offsets is not None,
@@ -69,6 +74,10 @@ def _side_variant(side: Side) -> SideVariant:
         weighted=side.weight is not None,
         scaled=side.tables.scale is not None,
     )
+
+
+def _tensors(side: Side) -> tuple[Tensor | None, ...]:
+    return side.values, side.rows.offsets, side.mask, side.weight, *side.tables
 
 
 def allows_tf32(problem: Problem) -> bool:
@@ -80,20 +89,24 @@ def allows_tf32(problem: Problem) -> bool:
 
 
 def variant_of(problem: Problem, results: Results) -> Variant:
-    queries, pairing = problem.q.rows, problem.pairing
+    q, d, pairing, fold = problem.q, problem.d, problem.pairing, problem.fold
+    query_tokens = q.rows.length * (1 if pairing.listed else q.rows.count)
+    tensors = (*_tensors(q), *_tensors(d), pairing.candidates, fold.mu, fold.sigma, fold.thresholds)
     return Variant(
-        q=_side_variant(problem.q),
-        d=_side_variant(problem.d),
+        q=_side_variant(q),
+        d=_side_variant(d),
         product=problem.product,
         allows_tf32=allows_tf32(problem),
         dim=problem.dim,
-        fold=problem.fold.name,
-        width=problem.fold.width,
+        fold=fold.name,
+        width=fold.width,
         normalize=problem.normalize,
         listed=pairing.listed,
         has_candidates=pairing.candidates is not None,
-        narrow=queries.length * (1 if pairing.listed else queries.count) <= NARROW_ROWS,
+        narrow=query_tokens <= NARROW_ROWS,
+        crowded=query_tokens > CROWDED_ROWS,
         has_scores=results.scores is not None,
         has_token_values=results.token_values is not None,
         has_winners=results.winners is not None,
+        off_boundary=tuple(t is not None and t.data_ptr() % VECTOR_BYTES != 0 for t in tensors),
     )
