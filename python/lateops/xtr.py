@@ -121,6 +121,8 @@ def _retrieve(problem: Problem, top_k: int, backend: str) -> tuple[Tensor, Tenso
 def _among_top(problem: Problem, best: Tensor, top_k: int, backend: str) -> Tensor:
     """Which of the best similarities, `[Nq, Lq, Nd]`, are among their query token's top k."""
     documents = problem.d.rows.count
+    if torch.compiler.is_compiling():  # so that one graph serves more and fewer than top_k
+        best = torch.nn.functional.pad(best, (0, top_k), value=-torch.inf)
     ranked, order = best.sort(descending=True, stable=True)
     ranked, order = ranked[..., :top_k].contiguous(), order[..., :top_k]
     ranks = torch.arange(ranked.shape[-1], device=best.device)
@@ -129,7 +131,7 @@ def _among_top(problem: Problem, best: Tensor, top_k: int, backend: str) -> Tens
 
     # Rank `last` is retrieved, and rank `last + span` is not.
     last = order.new_zeros(*order.shape[:2], 1)
-    span = top_k if torch.compiler.is_compiling() else min(top_k, documents)
+    span = ranked.shape[-1]
     steps = torch.arange(1, THRESHOLDS + 1, device=best.device)
     while span > 1 and documents:
         span = -(-span // (THRESHOLDS + 1))
@@ -138,7 +140,8 @@ def _among_top(problem: Problem, best: Tensor, top_k: int, backend: str) -> Tens
         higher = _count_higher(problem, ranked.gather(2, known), backend)
         fits = (probes == known) & (higher + ties_before.gather(2, known) < top_k)
         last = last + span * fits.sum(2, keepdim=True)
-    return torch.zeros_like(best, dtype=torch.bool).scatter(2, order, ranks <= last)
+    among_top = torch.zeros_like(best, dtype=torch.bool).scatter(2, order, ranks <= last)
+    return among_top[..., :documents]
 
 
 def _count_higher(problem: Problem, thresholds: Tensor, backend: str) -> Tensor:
