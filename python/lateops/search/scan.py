@@ -1,21 +1,21 @@
-"""Scores from codes, and the proven ceiling on the exact scores that follows from them.
+"""Queries as int8 codes, and the proven ceiling on the exact scores that their scan gives.
 
 With q' and d' the decoded tokens, |<q, d> - <q', d'>| <= |q'| |d - d'| + |q - q'| |d|. A maximum
 moves by no more than its largest argument does, so a document's largest |d - d'| and |d| bound the
 error of each query token's term.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from lateops import _backends
-from lateops._backends import reference
 from lateops._core import passes
-from lateops._core.codecs import INT8, CodecTables, product_of
+from lateops._core.codecs import INT8, CodecTables
 from lateops._core.folds import CEILING, MAX, Fold
 from lateops._core.padding import padded
 from lateops._core.problem import Pairing, Problem, Side
-from lateops._input.sides import dim_of
 from lateops.ops import EMPTY_SCORE
 from lateops.search import codes
 
@@ -24,13 +24,11 @@ from lateops.search import codes
 ROUNDING, UNDERFLOW = 1e-4, 1e-36
 
 
-def pairing(q: Side, d: Side, candidates: Tensor | None, fold: Fold = MAX) -> Problem:
-    slots = d.rows.count if candidates is None else candidates.shape[1]
-    pairs, product = (
-        Pairing(candidates is not None, slots, candidates),
-        product_of(q.codec, d.codec, True),
-    )
-    return Problem(q, d, pairs, fold, product, dim_of(q), empty_score=EMPTY_SCORE)
+def pairing_of(d: Side, candidates: Tensor | None) -> Pairing:
+    """Candidates are None for all documents, `[C]` if queries share them, or `[Nq, C]`."""
+    if candidates is None:
+        return Pairing(False, d.rows.count)
+    return Pairing(candidates.ndim == 2, candidates.shape[-1], candidates)
 
 
 class Scanner:
@@ -38,40 +36,44 @@ class Scanner:
 
     def __init__(self, q: Side, backend: str) -> None:
         self.rows = q.values if q.mask is None else q.values.where(q.mask[..., None], 0)
-        code, scales = codes.to_int8(self.rows)
-        weight = None if q.weight is None else q.weight.float()
+        self.codes, self.scales = (t.contiguous() for t in codes.to_int8(self.rows))
+        weight = q.weight
         if weight is not None and q.mask is not None:
             weight = weight.where(q.mask, 0)
-        rows = q.rows._replace(values=code.contiguous())
-        self.q = Side(rows, INT8, q.mask, weight, CodecTables(scales.contiguous()))
-        self.backend = _backends.choose(backend, pairing(self.q, self.q, None))
+        rows = q.rows._replace(values=self.codes)  # type: ignore[call-arg]
+        self.q = Side(rows, INT8, q.mask, weight, CodecTables(self.scales))
+        self.backend = _backends.choose(backend, self.problem(self.q, None))
 
-    def scores(self, d: Side, candidates: Tensor | None = None) -> Tensor:
-        """The scores of the decoded queries and documents."""
-        if self.backend:
-            return passes.forward(self.backend, pairing(self.q, d, candidates), False).scores
-        return reference.evaluate(pairing(self.q, d, candidates)).scores
+    def problem(self, d: Side, candidates: Tensor | None, fold: Fold = MAX) -> Problem:
+        """That of the decoded queries and documents."""
+        pairing, dim = pairing_of(d, candidates), self.codes.shape[-1]
+        return Problem(self.q, d, pairing, fold, INT8, dim, empty_score=EMPTY_SCORE)
 
-    def ceilings(self, d: Side, reach: Tensor) -> Tensor:
-        """`[Nq, Nd]`, never below the exact scores. `reach` is that of `Tables`."""
-        assert self.backend and self.q.tables.scale is not None
-        q, near = self.q, self.q.values * self.q.tables.scale[..., None]
-        sizes = codes.norms(torch.stack([near, self.rows - near])).float()
-        # A query token's error is at most slopes . (|d - d'|, |d|).
-        slopes = torch.stack([sizes[0], sizes[1] + ROUNDING * sizes.sum(0)])
-        if q.weight is None:
-            estimates, weighted = self.scores(d), slopes
-        else:
+    @cached_property
+    def slopes(self) -> tuple[Tensor, Tensor]:
+        """A query token's error is at most the first times |d - d'|, plus the second times |d|."""
+        near = self.codes * self.scales[..., None]
+        size, error = codes.norms(torch.stack([near, self.rows - near])).float()
+        return size, error + ROUNDING * (size + error)
+
+    def ceilings(self, d: Side, candidates: Tensor | None, bounds: Tensor) -> Tensor:
+        """`[Nq, C]`, never below the exact scores. `bounds` has those documents' rows."""
+        assert self.backend
+        q, problem = self.q, self.problem(d, candidates)
+        (of_error, of_length), (errors, lengths, signs) = self.slopes, bounds.unbind(1)
+        if d.weight is not None:
+            assert q.weight is not None
             # Only tokens within twice the error of the best can win. Measured in that margin, they
             # lie within 1 of it, which is what the fold looks for.
-            errors = slopes[0] * reach[0].max() + slopes[1] * reach[1].max()
-            margins = (2 * errors).clamp_(min=UNDERFLOW)
-            in_margins = q._replace(
-                tables=CodecTables(self.q.tables.scale / margins), weight=q.weight * margins
+            margins = 2 * (of_error * errors.max() + of_length * lengths.max())
+            margins.clamp_(min=UNDERFLOW)
+            scaled = q._replace(
+                tables=CodecTables(self.scales / margins), weight=q.weight * margins
             )
-            problem = pairing(in_margins, d, None, CEILING)
-            estimates = passes.forward(self.backend, problem, False).scores
-            weighted, reach = slopes * q.weight.abs(), reach * reach[2]
-        for slope, size in zip(weighted, reach, strict=False):
-            estimates.addcmul_(padded(q.rows, slope).sum(1, keepdim=True), size)
+            problem = problem._replace(q=scaled, fold=CEILING)
+            errors, lengths = errors * signs, lengths * signs
+        estimates = passes.forward(self.backend, problem, False).scores
+        for slope, sizes in ((of_error, errors), (of_length, lengths)):
+            slope = slope if q.weight is None else slope * q.weight.abs()
+            estimates.addcmul_(padded(q.rows, slope).sum(1, keepdim=True), sizes)
         return estimates.add_(UNDERFLOW * q.rows.length)

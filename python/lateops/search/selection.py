@@ -1,10 +1,13 @@
 """The best k: highest first, NaN before all, and equal scores by lowest id."""
 
-import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from lateops._input.arguments import as_count
+
+FEW_SCORES = 256  # which one sort orders faster than a selection and two short sorts do
 
 
 class TopK(NamedTuple):
@@ -13,11 +16,7 @@ class TopK(NamedTuple):
 
 
 def read_k(k: Any) -> int:
-    if not hasattr(k, "__index__"):
-        raise TypeError(f"k must be an int, got {type(k).__name__}")
-    if k < 0:
-        raise ValueError(f"k must not be negative, got {k}")
-    return operator.index(k)
+    return as_count("k", k)
 
 
 def best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
@@ -29,8 +28,21 @@ def best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
         if (top[:, k - 1] > top[:, k]).all():
             scores, ids = top, ids.gather(1, columns)
     ids, by_id = ids.sort()
-    scores, by_score = scores.gather(1, by_id).sort(descending=True, stable=True)
-    return TopK(scores[:, :k].contiguous(), ids.gather(1, by_score[:, :k]))
+    return _sorted(scores.gather(1, by_id), ids, k)
+
+
+def best_in_order(scores: Tensor, ids: Tensor, k: int) -> TopK:
+    """`best_of`, for ids that ascend."""
+    if scores.numel() > FEW_SCORES and k < scores.shape[1] // 4:
+        return best_of(scores, ids, k)
+    return _sorted(scores, ids, k)
+
+
+def _sorted(scores: Tensor, ids: Tensor, k: int) -> TopK:
+    scores, order = scores.sort(descending=True, stable=True)
+    if k < scores.shape[1]:
+        scores, order = scores.narrow_copy(1, 0, k), order.narrow(1, 0, k)
+    return TopK(scores, ids.gather(1, order) if ids.ndim == 2 else ids.take(order))
 
 
 def merged(earlier: TopK | None, later: TopK, k: int) -> TopK:

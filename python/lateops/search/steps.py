@@ -1,0 +1,45 @@
+"""The two steps of a search that a backend may do in a way of its own.
+
+A backend's function takes the arguments of the portable one, and returns None to leave it to that.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lateops._core.problem import Side
+from lateops.search.codes import Directions
+from lateops.search.pruning import pruned
+from lateops.search.scoring import Columns, Scorer
+from lateops.search.selection import TopK
+from lateops.search.sketches import Sketches, reference_shortlist
+from lateops.search.tables import Tables
+
+SHORTLIST: dict[str, Callable[..., Tensor | None]] = {}
+PRUNE: dict[str, Callable[..., TopK | None]] = {}
+
+
+def shortlist(
+    backend: str,
+    q: Side,
+    centroids: Directions,
+    runs: Sequence[Sketches],
+    allowed: Tensor | None,
+    size: int,
+) -> Tensor:
+    return _step(SHORTLIST, reference_shortlist, backend, q, q, centroids, runs, allowed, size)
+
+
+def prune(
+    scorer: Scorer, tables: Tables, columns: Columns, k: int, earlier: Tensor | None
+) -> TopK | None:
+    return _step(PRUNE, pruned, scorer.backend, scorer.q, scorer, tables, columns, k, earlier)
+
+
+def _step(own: dict[str, Any], portable: Any, backend: str, q: Side, *arguments: Any) -> Any:
+    if backend == "auto":
+        like = q.values
+        backend = "cpu" if like.is_cpu else "triton" if like.is_cuda else "reference"
+    found = own[backend](*arguments) if backend in own else None
+    return portable(*arguments) if found is None else found
