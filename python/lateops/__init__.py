@@ -13,6 +13,7 @@ from lateops.ops import (
 )
 from lateops.packed import Packed, pack
 from lateops.search.corpus import Corpus
+from lateops.search.results import Explanation, Hit
 from lateops.search.streaming import topk
 from lateops.xtr import xtr_maxsim
 
@@ -20,6 +21,8 @@ __version__ = "0.2.0"
 __all__ = [
     "Bits",
     "Corpus",
+    "Explanation",
+    "Hit",
     "Packed",
     "distributed",
     "geometry",
