@@ -57,6 +57,8 @@ void backward(const Problem& p, const Gradients& g, Threads threads) {
 
 }  // namespace
 
-extern const Kernels kernels{forward, backward};
+void shortlist(const ShortlistRequest&, Threads);
+
+extern const Kernels kernels{forward, backward, shortlist};
 
 }  // namespace lateops::LATEOPS_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../problem.h"
+#include "search/request.h"
 #include "threads.h"
 
 namespace lateops {
@@ -9,6 +10,7 @@ namespace lateops {
 struct Kernels {
   void (*forward)(const Problem&, Threads);
   void (*backward)(const Problem&, const Gradients&, Threads);
+  void (*shortlist)(const ShortlistRequest&, Threads);
 };
 
 }  // namespace lateops

@@ -24,6 +24,18 @@ PYBIND11_MODULE(_cpu, module) {
             kernels.backward(unpack<Problem>(problem), unpack<Gradients>(gradients),
                              {ParallelFor(pool), threads});
           },
+          without_gil)
+      .def(
+          "shortlist",
+          [](const Kernels& kernels, std::string_view bytes, std::string_view runs, uintptr_t pool,
+             int threads) {
+            auto request = unpack<ShortlistRequest>(bytes);
+            std::vector<Sketches> each;
+            for (size_t at = 0; at < runs.size(); at += sizeof(Sketches))
+              each.push_back(unpack<Sketches>(runs.substr(at, sizeof(Sketches))));
+            request.runs = each.data();
+            kernels.shortlist(request, {ParallelFor(pool), threads});
+          },
           without_gil);
 
   // A fresh gradient is written once, and with small pages faulting it in takes longer than that.

@@ -19,6 +19,15 @@ int main(int, char** arguments) {
       Problem problem;
       Gradients gradients;
       const int pass = std::getchar();
+      if (pass == 's') {
+        ShortlistRequest request;
+        if (std::fread(&request, sizeof request, 1, stdin) != 1) return 0;
+        std::vector<Sketches> runs(request.run_count);
+        if (std::fread(runs.data(), sizeof(Sketches), runs.size(), stdin) != runs.size()) return 0;
+        request.runs = runs.data();
+        set.kernels.shortlist(request, {nullptr, 1});
+        continue;
+      }
       if (std::fread(&problem, sizeof problem, 1, stdin) != 1) return 0;
       if (pass == 'f') set.kernels.forward(problem, {nullptr, 1});
       else if (std::fread(&gradients, sizeof gradients, 1, stdin) == 1)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lateops._backends import cpu
+from lateops._backends import cpu, cpu_search
 from support import builds
 
 ARENA_BYTES = 1 << 28
@@ -86,6 +86,9 @@ class RemoteKernels:
     def backward(self, problem, gradients, *_):
         self._call(b"b", problem + gradients)
 
+    def shortlist(self, request, runs, *_):
+        self._call(b"s", request + runs)
+
 
 _kernels = cache(RemoteKernels)
 
@@ -96,7 +99,10 @@ def emulated(name):
     packers = {
         pack: kernels.watching(getattr(cpu, pack)) for pack in ("pack_problem", "pack_gradients")
     }
-    with mock.patch.multiple(
-        cpu, INSTRUCTION_SETS={name: kernels}, instruction_set=name, **packers
+    with (
+        mock.patch.multiple(cpu, INSTRUCTION_SETS={name: kernels}, instruction_set=name, **packers),
+        mock.patch.object(
+            cpu_search, "pack_shortlist", kernels.watching(cpu_search.pack_shortlist)
+        ),
     ):
         yield

@@ -87,7 +87,7 @@ def _best(
     encoding = parts[0].tables.encoding
     scorer = Scorer(q, encoding, backend)
     size = _shortlist_size(encoding, k, allowed.count, shortlist)
-    if size >= allowed.count:
+    if size >= allowed.count or allowed.total >> 32:  # the scan counts in 32 bits
         return _best_of_all(parts, scorer, k, allowed)
     positions = _shortlisted(parts, scorer, allowed, size).sort().values
     if len(parts) == 1:

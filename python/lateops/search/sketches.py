@@ -13,7 +13,7 @@ from torch import Tensor
 from lateops._core.padding import offsets_of
 from lateops._core.parts import picked
 from lateops._core.problem import Side
-from lateops.search.codes import TINY, Directions, directions_of, norms
+from lateops.search.codes import TINY, Directions, directions_of, norms, to_int8
 
 TOP_LEVEL, TOP_GAIN, TOP_SIGN = 127, 255, 127
 EVEN_GAIN = 243  # tokens at least this long all count as the longest
@@ -85,10 +85,12 @@ def reference_shortlist(
 
 def reference_estimates(q: Side, centroids: Directions, runs: Sequence[Sketches]) -> Tensor:
     """One masked query's estimate of each document's score. An empty document's is -inf."""
-    rows = q.values[q.mask]
-    weights = norms(rows).float() / TOP_LEVEL
-    weights = weights if q.weight is None else weights * q.weight[q.mask]
+    assert q.mask is not None
+    counts = q.mask & q.values.isfinite().all(-1)  # any other token ranks all documents alike
+    rows = q.values[counts]
     near = directions_of(rows)
+    weights = norms(near.codes.float()).float() * to_int8(rows)[1] / TOP_LEVEL
+    weights = weights if q.weight is None else weights * q.weight[counts]
     products = centroids.codes.float() @ near.codes.float().T
     table = (products * (near.scales * TOP_LEVEL) * centroids.scales[:, None]).round_().int()
     return torch.cat([_estimates(table, weights, sketches) for sketches in runs])

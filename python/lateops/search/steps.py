@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lateops._backends import cpu_search
 from lateops._core.problem import Side
 from lateops.search.codes import Directions
 from lateops.search.pruning import pruned
@@ -16,7 +17,7 @@ from lateops.search.selection import TopK
 from lateops.search.sketches import Sketches, reference_shortlist
 from lateops.search.tables import Tables
 
-SHORTLIST: dict[str, Callable[..., Tensor | None]] = {}
+SHORTLIST: dict[str, Callable[..., Tensor | None]] = {"cpu": cpu_search.shortlist}
 PRUNE: dict[str, Callable[..., TopK | None]] = {}
 
 
