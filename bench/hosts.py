@@ -1,6 +1,7 @@
 """Times each installed host's own losses and scoring, with and without lateops's adapter.
 
 The encoder is a one-layer toy, so that the scoring shows; a real one adds the same time to both.
+Rows "on embeddings" have no encoder at all.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import record
 import torch
 from report import figure
 from support.tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
-from timing import Call, race
+from timing import Call, peak_bytes, race
+from torch.nn.functional import normalize
 
 from lateops.integrations import colpali, pylate, sentence_transformers
 
@@ -31,9 +33,24 @@ def training(loss: Callable[..., torch.Tensor], *arguments: Any) -> Call:
     return lambda: loss(*arguments).backward()
 
 
+def on_embeddings(scorers: list[Callable[..., torch.Tensor]], *document_axes: int) -> list[Call]:
+    """Each scorer's step, for 32 queries of 32 tokens, once they have agreed."""
+    q, d = (normalize(torch.randn(32, *axes, 128), dim=-1) for axes in ([32], document_axes))
+    sides = (q.requires_grad_(), d.requires_grad_())
+    masks = [torch.ones(side.shape[:-1], dtype=torch.bool) for side in sides]
+
+    def step(scorer: Callable[..., torch.Tensor]) -> torch.Tensor:
+        loss = scorer(*sides, *masks).square().mean()
+        torch.autograd.grad(loss, sides)
+        return loss
+
+    torch.testing.assert_close(*map(step, scorers), rtol=1e-3, atol=0)
+    return [partial(step, scorer) for scorer in scorers]
+
+
 def races_of_sentence_transformers(folder: str) -> Iterator[Race]:
     from sentence_transformers import MultiVectorEncoder
-    from sentence_transformers.multi_vector_encoder import losses
+    from sentence_transformers.multi_vector_encoder import losses, scoring
 
     ours, model = sentence_transformers, MultiVectorEncoder(folder, device="cpu").eval()
     q, d = (
@@ -49,6 +66,13 @@ def races_of_sentence_transformers(folder: str) -> Iterator[Race]:
             training(loss(model, similarity_fct=f), [q, d, dict(d)], labels) for f in (None, scorer)
         ]
         yield f"sentence-transformers, {loss.__name__} step", calls[0], calls[1]
+    for name, scorer_name, axes in (
+        ("XTR step on 32x64x32x180 embeddings, `top_k=256`", "xtr_scores", (2, 180)),
+        ("distillation step on 32x(8 each)x32x180 embeddings", "colbert_kd_scores", (8, 180)),
+        ("margin step on 32 pairs of 32x180 embeddings", "colbert_scores_pairwise", (180,)),
+    ):
+        calls = on_embeddings([getattr(module, scorer_name) for module in (scoring, ours)], *axes)
+        yield f"sentence-transformers, {name}", calls[0], calls[1]
     fused = MultiVectorEncoder(folder, device="cpu", kernel_config=ours.kernel_config())
     items = model.encode_query(TEXTS[0]), model.encode_document(TEXTS[1] * 10)
     host = partial(model.similarity, *items)
@@ -57,7 +81,7 @@ def races_of_sentence_transformers(folder: str) -> Iterator[Race]:
 
 
 def races_of_pylate(folder: str) -> Iterator[Race]:
-    from pylate import losses, models
+    from pylate import losses, models, scores
 
     model = models.ColBERT(folder, device="cpu").eval()
     q, d = (
@@ -78,16 +102,15 @@ def races_of_pylate(folder: str) -> Iterator[Race]:
             for options in settings
         ]
         yield f"PyLate, {loss.__name__} step", calls[0], calls[1]
+    calls = on_embeddings([scores.xtr_scores, pylate.xtr_scores], 2, 180)
+    yield "PyLate, XTR step on 32x64x32x180 embeddings, `k=256`", calls[0], calls[1]
 
 
 def races_of_colpali(_: str) -> Iterator[Race]:
     from colpali_engine.loss import late_interaction_losses as theirs
     from colpali_engine.utils.processing_utils import BaseVisualRetrieverProcessor as Processor
 
-    q, d = (
-        torch.nn.functional.normalize(torch.randn(32, n, 128), dim=-1).requires_grad_()
-        for n in (24, 1030)
-    )
+    q, d = (normalize(torch.randn(32, n, 128), dim=-1).requires_grad_() for n in (24, 1030))
     for name, options in (
         ("ColbertLoss", {}),
         ("smooth ColbertLoss", {"use_smooth_max": True, "norm_tol": 9}),
@@ -106,7 +129,8 @@ def measure(folder: str) -> Iterator[list[str]]:
             ms = [
                 found["ms"] for found in race({"host": host, "adapted": adapted}, "cpu", 1).values()
             ]
-            yield [name, *map(figure, ms), f"**{ms[0] / ms[1]:.1f}x**"]
+            peaks = [f"{peak_bytes(call, 'cpu') / 1e6:.1f}" for call in (host, adapted)]
+            yield [name, *map(figure, ms), f"**{ms[0] / ms[1]:.1f}x**", *peaks]
 
 
 if __name__ == "__main__":
@@ -114,4 +138,5 @@ if __name__ == "__main__":
     parser.add_argument("--json", type=Path)
     with tempfile.TemporaryDirectory() as temporary:
         header = ["Through the host", "Alone, ms", "With lateops", "Ratio"]
+        header += ["Alone, peak MB", "With lateops"]
         record.tabulate(header, measure(save_tiny_bert(temporary)), "cpu", parser.parse_args().json)

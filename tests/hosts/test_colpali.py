@@ -55,6 +55,26 @@ def test_losses(name, options, tmp_path):
     )
 
 
+@pytest.mark.parametrize("empty", [0, 3], ids=["a positive", "a negative"])
+@pytest.mark.parametrize("options", OPTIONS, ids=["default", "filtered", "smooth"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_an_empty_page_gives_the_hosts_loss(name, options, empty):
+    torch.manual_seed(0)
+    q, d, negatives = torch.rand(4, 3, 8), torch.rand(4, 5, 8), torch.rand(4, 2, 5, 8)
+    d[empty], negatives[empty, 1] = 0, 0
+    count = 4 if "Sigmoid" in name else 3
+    sides = (q[:count], d, negatives[:count]) if "Negative" in name else (q[:count], d)
+    for weight in [{}] + [{"in_batch_term_weight": 0}] * ("Negative" in name):
+        results = (getattr(module, name)(**options, **weight)(*sides) for module in (ours, theirs))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_integer_and_empty_pages():
+    qs, ps = [torch.ones(2, 4).long()], [torch.full((n, 4), n) for n in (3, 0, 1)]
+    expected = BaseVisualRetrieverProcessor.score_multi_vector(qs, ps, 8, "cpu")
+    assert ours.score_multi_vector(qs, ps, 8, "cpu").tolist() == expected.tolist() == [[24, 0, 8]]
+
+
 def test_score_multi_vector():
     torch.manual_seed(0)
     qs, ps = [torch.rand(n, 8) for n in (2, 4)], [torch.rand(n, 8) for n in (3, 9, 1)]

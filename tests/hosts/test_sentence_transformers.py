@@ -13,6 +13,7 @@ from lateops.integrations import sentence_transformers as ours
 
 host = pytest.importorskip("sentence_transformers", minversion="6.0")
 
+import transformers  # noqa: E402
 from sentence_transformers.multi_vector_encoder import evaluation, losses, scoring  # noqa: E402
 from support.tiny_model import DOCUMENTS, QUERIES, assert_trains_alike, save_tiny_bert  # noqa: E402
 
@@ -35,18 +36,19 @@ LOSSES = {
 }
 
 
+def loss_with(name, labels, similarity, model):
+    # No document comes twice, since XTR may retrieve either of two equal tokens.
+    others = [f"results about {document}" for document in DOCUMENTS[::-1]]
+    columns = ((QUERIES, "query"), (DOCUMENTS, "document"), (others, "document"))
+    features = [dict(model.preprocess(texts, task=task)) for texts, task in columns]
+    return getattr(losses, name)(model, similarity_fct=similarity)(features, labels)
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(make_model, name):
     scorer, labels = LOSSES[name]
-
-    def loss(similarity, model):
-        columns = ((QUERIES, "query"), (DOCUMENTS, "document"), (DOCUMENTS[::-1], "document"))
-        features = [dict(model.preprocess(texts, task=task)) for texts, task in columns]
-        return getattr(losses, name)(model, similarity_fct=similarity)(features, labels)
-
-    assert_trains_alike(
-        make_model, partial(loss, getattr(scoring, scorer)), partial(loss, getattr(ours, scorer))
-    )
+    scorers = (getattr(module, scorer) for module in (scoring, ours))
+    assert_trains_alike(make_model, *(partial(loss_with, name, labels, f) for f in scorers))
 
 
 @pytest.mark.parametrize("length_normalize", [False, True])
@@ -66,9 +68,66 @@ def test_conventions(masked, length_normalize):
         ("maxsim", host.util, (q[1], items, q_mask[1] if masked else None, item_masks)),
     ]:
         scorers = pickle.loads(pickle.dumps(getattr(ours, name))), getattr(theirs, name)
-        # The host's mean also divides an empty document's -1e9.
-        results = (scorer(*arguments, length_normalize=length_normalize) for scorer in scorers)
-        assert_close(*(scores.clamp(min=-1e8) for scores in results))
+        assert_close(*(scorer(*arguments, length_normalize=length_normalize) for scorer in scorers))
+
+
+def forms():
+    """Name to the host's function and its arguments. Some documents are empty."""
+    generator = torch.Generator().manual_seed(0)
+    q, d = (torch.randint(-9, 9, (3, *axes, 8), generator=generator) for axes in ([4], [2, 5]))
+    q[0, 2:], d[1, 0, :3], d[2, 1] = 0, 0, 0
+    pages, items = d[:, 1].float(), [d[0, 0, :2], d[0, 1], d[1, 1, :0]]
+    rows = [[1, 1, 1], [0, 1, 1, 1, 1], [0]]
+    weights = torch.tensor([[1, 0.5, 0, 2]] * 3)
+    for name in ("maxsim", "colbert_scores_pairwise"):
+        yield from {
+            f"{name}, integer lists": (name, q.tolist(), pages.long().tolist()),
+            f"{name}, integer items": (name, list(q), items),
+            f"{name}, int8 arrays": (name, q.char().numpy(), [t.char().numpy() for t in items]),
+            f"{name}, uint8": (name, q.abs().byte(), pages.abs().byte()),
+            f"{name}, float64": (name, q.double(), pages.double()),
+            f"{name}, ragged masks": (name, q, pages, [[1], [1, 0, 1, 1], [0, 1]], rows),
+            f"{name}, a mask for all": (name, list(q), pages, weights[:1], torch.ones(1, 5)),
+            f"{name}, masked items": (
+                name,
+                q,
+                items,
+                None,
+                torch.arange(5) < torch.tensor([[1], [4], [0]]),
+            ),
+            f"{name}, no tokens": (name, q, pages[:, :0]),
+            f"{name}, no items": (name, [], []),
+        }.items()
+    yield "maxsim, no queries", ("maxsim", [], items)
+    yield "maxsim, no documents", ("maxsim", q, [])
+    for name in ("colbert_scores", "colbert_kd_scores", "xtr_scores", "xtr_kd_scores"):
+        yield f"{name}, integer lists", (name, q.tolist(), d.tolist())
+        yield f"{name}, lists of tensors", (name, list(q), list(d))
+        yield f"{name}, weights", (name, q.numpy(), d.numpy(), weights, d[..., 0] > 0)
+
+
+@pytest.mark.parametrize("call", dict(forms()).values(), ids=dict(forms()))
+def test_every_input_that_the_host_takes(call):
+    name, *arguments = call
+    theirs = getattr(host.util if name == "maxsim" else scoring, name)
+    for options in [{"chunk_elements": 999}] + [{"length_normalize": True}] * ("xtr" not in name):
+        assert_close(getattr(ours, name)(*arguments, **options), theirs(*arguments, **options))
+
+
+@pytest.mark.parametrize("padding", [1, 30])
+def test_a_row_that_starts_with_zero_is_no_padding(padding):
+    q, d = -torch.ones(1, 1, 4), torch.zeros(1, 40, 4)
+    d[0, padding:], d[0, -1, :2] = 1, 0
+    assert ours.maxsim(q, d).item() == -2
+
+
+@pytest.mark.parametrize("top_k", [1, 20, 1000])
+@pytest.mark.parametrize("name", list(LOSSES)[:3])
+def test_xtr_losses(make_model, name, top_k):
+    scorer, labels = LOSSES[name]
+    scorer = scorer.replace("colbert", "xtr")
+    scorers = (partial(getattr(module, scorer), top_k=top_k) for module in (scoring, ours))
+    assert_trains_alike(make_model, *(partial(loss_with, name, labels, f) for f in scorers))
 
 
 def test_evaluators(make_model):
@@ -83,7 +142,7 @@ def test_evaluators(make_model):
     assert results[0] == results[1]
 
 
-def test_kernel_config_reaches_model_similarity(make_model):
+def test_kernel_config_reaches_model_similarity_silently(make_model, caplog):
     pytest.importorskip("sentence_transformers", minversion="6.3")
     model = make_model(kernel_config=pickle.loads(pickle.dumps(ours.kernel_config())))
     q, d = model.encode_query(QUERIES), model.encode_document(DOCUMENTS)
@@ -91,3 +150,8 @@ def test_kernel_config_reaches_model_similarity(make_model):
         assert_close(model.similarity(q, d), host.util.maxsim(q, d))
         assert_close(model.similarity_pairwise(q, d), host.util.maxsim_pairwise(q, d))
     assert spy.call_count == 2
+    loss_with("MultiVectorMultipleNegativesRankingLoss", None, None, model.train()).backward()
+    model.eval()
+    assert not caplog.messages
+    make_model(kernel_config=transformers.KernelConfig(inherit_mapping=False))
+    assert "No kernel mapping" in caplog.text, "the warning would have gone unseen"
