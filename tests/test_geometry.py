@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import lateops
 from lateops import geometry
+from lateops._halves import halves, number_rows
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +63,36 @@ def test_cars_chooses_and_its_projection_retrieves(rotated, choice):
     assert geometry.cars(q, d, 6, generator=torch.Generator().manual_seed(1)).score == found.score
 
 
+@pytest.mark.parametrize("noise", [0, 3e-3], ids=["equal", "rounded in other batches"])
+@pytest.mark.parametrize("repeated", ["query", "document"])
+def test_repeats_do_not_pass_for_evidence(repeated, noise):
+    """The truth is shared. But 24 rows, and what their partners have in common, fit dual better."""
+    rows, quirks = torch.randn(2, 24, 16).repeat(1, 40, 1)
+    sides = [rows + noise * torch.randn_like(rows), rows + quirks + torch.randn_like(rows)]
+    q, d = sides if repeated == "query" else sides[::-1]
+    assert geometry.cars(q, d, 4).choice == "shared"
+    assert geometry.cars(q, d, 4, groups=range(len(q))).choice == "dual"
+
+
+@pytest.mark.parametrize("p", [2, 8, 384])
+def test_copies_of_a_row_get_one_number(p):
+    owners = torch.randint(300, (2000,))
+    rows = torch.randn(300, p)[owners] * (1 + 1e-4 * torch.randn(2000, p))
+    numbers = number_rows(rows)
+    assert (numbers[:, None] == numbers)[owners[:, None] == owners].all()
+    assert len(numbers.unique()) > 0.99 * len(owners.unique())
+
+
+def test_no_query_or_document_is_in_both_halves():
+    queries, documents = torch.randint(30, (400,)), torch.randint(300, (400,))
+    first, second = halves(queries, documents, 20, None)
+    assert len(first) == 20 and min(first.sum(1).min(), second.sum(1).min()) > 80
+    for one, other in zip(first, second, strict=True):
+        for side in (queries, documents):
+            assert not torch.isin(side[one], side[other]).any()
+    assert halves(torch.arange(400), queries, 20, None).any(0).all(), "a pair was left out"
+
+
 def test_fewer_pairs_than_dimensions():
     found = geometry.cars(torch.randn(6, 40).half(), torch.randn(6, 40).numpy(), 8)
     assert found.projection.weight.isfinite().all() and abs(found.score) < torch.inf
@@ -75,6 +106,7 @@ X = torch.arange(24.0).view(8, 3).sin()
     [
         ("at least 4 pairs", lambda: geometry.cars(X[:3], X[:3], 1)),
         ("in as many groups", lambda: geometry.cars(X, X, 1, groups=[0, 1] * 4)),
+        ("same query", lambda: geometry.cars(X[[0, 1] * 4], X, 1)),
         ("rank must be an int from 1 to p = 3", lambda: geometry.cars(X, X, 4)),
         ("d must be finite", lambda: geometry.cars(X, X.log(), 1)),
         ("d must have shape", lambda: geometry.cars(X, X[:7], 1)),

@@ -2,7 +2,6 @@
 
 A score q^T M d has a positive semidefinite M if they share one, and any M if not. After Sun, Yuan,
 Huang and Han, arXiv 2609.32488; docs/projections.md says which parts are our own reading.
-Matrices may have leading batch axes, except in `sure`.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lateops._halves import halves, number_rows
 from lateops._input.arguments import as_integers, as_tensor, require_shape
 from lateops.nn.projection import Projection
 
@@ -17,7 +17,13 @@ Choice = Literal["shared", "dual"]
 
 
 class SharedError(NamedTuple):
-    """The shared fit's squared error, in the three parts that it is the sum of."""
+    """The shared fit's squared error, in the three parts that it is the sum of.
+
+    Attributes:
+        skew: the squared norm of M's skew-symmetric part.
+        negative: the sum of squares of the symmetric part's negative eigenvalues.
+        truncated: the same for its positive eigenvalues past the rank.
+    """
 
     skew: Tensor
     negative: Tensor
@@ -25,19 +31,30 @@ class SharedError(NamedTuple):
 
 
 class Sure(NamedTuple):
+    """What `sure` found: `choice` is "dual" if `statistic` exceeds `threshold`, else "shared"."""
+
     choice: Choice
     statistic: float
     threshold: float
 
 
 class Cars(NamedTuple):
-    score: float  # positive for dual
+    """What `cars` found.
+
+    Attributes:
+        score: the estimated gain of the dual fit, in squared error.
+        choice: "dual" if the score is positive, else "shared".
+        shared, dual: both projections, fitted to all the pairs.
+    """
+
+    score: float
     choice: Choice
     shared: Projection
     dual: Projection
 
     @property
     def projection(self) -> Projection:
+        """The chosen one of `shared` and `dual`."""
         return self.dual if self.choice == "dual" else self.shared
 
 
@@ -80,19 +97,55 @@ def _dual_factors(M: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def fit_shared(M: Any, rank: int) -> Tensor:
-    """The nearest positive semidefinite matrix of at most this rank, in the Frobenius norm."""
+    """The nearest positive semidefinite matrix of at most this rank, in the Frobenius norm.
+
+    Args:
+        M: `[..., p, p]`.
+        rank: from 1 to p.
+
+    Returns:
+        The best matrix that one shared projection can give, `[..., p, p]`.
+
+    Example:
+        >>> fit_shared([[1.0, 0.0], [0.0, -4.0]], rank=1).trace().item()
+        1.0
+    """
     factor = _shared_factor(_operator(M, rank), rank)
     return factor.mT @ factor
 
 
 def fit_dual(M: Any, rank: int) -> Tensor:
-    """The nearest matrix of at most this rank: the truncated SVD."""
+    """The nearest matrix of at most this rank: the truncated SVD.
+
+    Args:
+        M: `[..., p, p]`.
+        rank: from 1 to p.
+
+    Returns:
+        The best matrix that two projections can give, `[..., p, p]`.
+
+    Example:
+        >>> fit_dual([[1.0, 0.0], [0.0, -4.0]], rank=1).trace().item()
+        -4.0
+    """
     left, right = _dual_factors(_operator(M, rank), rank)
     return left.mT @ right
 
 
 def shared_error(M: Any, rank: int) -> SharedError:
-    """What sharing loses: M's skew part, negative eigenvalues, and positive ones past the rank."""
+    """What sharing loses: M's skew part, negative eigenvalues, and positive ones past the rank.
+
+    Args:
+        M: `[..., p, p]`.
+        rank: from 1 to p.
+
+    Returns:
+        Three tensors `[...]`, which add up to the squared distance from M to `fit_shared(M, rank)`.
+
+    Example:
+        >>> [part.item() for part in shared_error([[1.0, 1.0], [-1.0, -4.0]], rank=1)]
+        [2.0, 16.0, 0.0]
+    """
     M = _operator(M, rank)
     values = torch.linalg.eigvalsh((M + M.mT) / 2)
     negative, truncated = values.clamp(max=0), values[..., :-rank].clamp(min=0)
@@ -101,10 +154,23 @@ def shared_error(M: Any, rank: int) -> SharedError:
 
 
 def sure(M: Any, rank: int, *, n: int, sigma: float = 1.0) -> Sure:
-    """The SURE rule, for M estimated from n pairs with noise sigma / sqrt(n) in each entry.
+    """Chooses between the two by Stein's unbiased risk estimate (SURE), when the noise is known.
 
     Dual fits have k = rank (2p - rank - 1) / 2 more directions to move in. They are chosen when n
     times M's energy in those exceeds 2 sigma^2 k.
+
+    Args:
+        M: one estimated matrix, `[p, p]`.
+        rank: from 1 to p.
+        n: the number of pairs that M was estimated from.
+        sigma: each entry of M has noise sigma / sqrt(n).
+
+    Returns:
+        The choice, and the two numbers that were compared.
+
+    Example:
+        >>> [sure([[1.0, 0.1], [-0.1, 0.0]], rank=1, n=n).choice for n in (10, 1000)]
+        ['shared', 'dual']
     """
     M = _operator(M, rank)
     if M.ndim != 2 or not n > 0 or not sigma > 0:
@@ -129,11 +195,29 @@ def cars(
     groups: Any = None,
     ridge: float = 1e-3,
 ) -> Cars:
-    """Chooses between the two, and fits both, from relevant pairs `q[n]`, `d[n]` of shape `[n, p]`.
+    """Chooses between the two from relevant pairs, and fits both (the paper's CARS).
 
     Each split halves the pairs, and asks whether both halves see the same gap between the fits.
-    Pairs with one value in `groups`, such as one query's, stay in one half. `ridge` is relative to
-    the mean variance.
+    No query and no document is ever in both halves.
+
+    Args:
+        q: one vector for each pair's query, `[n, p]`.
+        d: one vector for each pair's document, `[n, p]`.
+        rank: the width after projection, from 1 to p.
+        splits: how many random halvings to average.
+        generator: the source of those halvings. By default it is torch's own.
+        groups: integers `[n]`. Pairs with the same value stay in one half. This replaces the
+            default, which finds repeated queries and documents by comparing rows.
+        ridge: what is added to each variance before whitening, relative to their mean.
+
+    Returns:
+        The score, the choice, and both fits as `lateops.nn.Projection` layers.
+
+    Example:
+        >>> q, d = torch.randn(2, 2000, 16)
+        >>> q[:, :2] += 2 * d[:, 2:4]  # they agree, but on different axes
+        >>> cars(q, d, rank=2).choice
+        'dual'
     """
     q, d = _finite("q", q), _finite("d", d)
     if q.ndim != 2:
@@ -142,17 +226,18 @@ def cars(
     _check_rank(rank, q.shape[1])
     if splits < 1 or not ridge > 0:
         raise ValueError(f"splits and ridge must be positive, got {splits} and {ridge}")
-    in_first = _halves(groups, len(q), splits, generator, q.device)
+    if len(q) < 4:
+        raise ValueError(f"cars needs at least 4 pairs, got {len(q)}")
 
     centres = q.mean(0), d.mean(0)
     q, d = q - centres[0], d - centres[1]
     whitening = _whitening(torch.cat([q, d]), ridge)
+    numbers = _numbers(q, d, groups)
     q, d = q.to(whitening) @ whitening, d.to(whitening) @ whitening
 
-    total, sizes = q.T @ d, in_first.sum(1)[:, None, None]
-    first = torch.stack([q[half].T @ d[half] for half in in_first])
-    halves = torch.stack([first / sizes, (total - first) / (len(q) - sizes)])
-    one, other = fit_dual(halves, rank) - fit_shared(halves, rank)
+    members = halves(*numbers, splits, generator).to(q.device)
+    targets = torch.stack([q[half].T @ d[half] / half.sum() for half in members.flatten(0, 1)])
+    one, other = (fit_dual(targets, rank) - fit_shared(targets, rank)).unflatten(0, (2, -1))
     score = (one * other - (one - other).square() / 4).sum((1, 2)).mean().item()
 
     def projection(*factors: Tensor) -> Projection:
@@ -162,23 +247,19 @@ def cars(
         fitted.load_state_dict({"weight": torch.stack(factors) @ whitening, **state}, assign=True)
         return fitted
 
-    M = total / len(q)
+    M = q.T @ d / len(q)
     shared, dual = projection(_shared_factor(M, rank)), projection(*_dual_factors(M, rank))
     return Cars(score, "dual" if score > 0 else "shared", shared, dual)
 
 
-def _halves(
-    groups: Any, n: int, splits: int, generator: torch.Generator | None, device: torch.device
-) -> Tensor:
-    """`[splits, n]`: which pairs are in the first half."""
-    labels = torch.arange(n) if groups is None else as_integers("groups", groups, None).cpu()
-    require_shape("groups", labels, (n,))
-    distinct, numbers = labels.unique(return_inverse=True)
-    if len(distinct) < 4:
-        raise ValueError(f"cars needs at least 4 pairs, in as many groups, got {len(distinct)}")
-    where = "cpu" if generator is None else generator.device
-    ranks = torch.rand(splits, len(distinct), generator=generator, device=where).argsort(1)
-    return (ranks < len(distinct) // 2).to(device)[:, numbers.to(device)]
+def _numbers(q: Tensor, d: Tensor, groups: Any) -> tuple[Tensor, Tensor]:
+    """Which query and which document each pair has. A group counts as one of each."""
+    if groups is None:
+        return number_rows(q), number_rows(d)
+    labels = as_integers("groups", groups, None).cpu()
+    require_shape("groups", labels, (len(q),))
+    numbers = labels.unique(return_inverse=True)[1]
+    return numbers, numbers
 
 
 def _whitening(rows: Tensor, ridge: float) -> Tensor:
