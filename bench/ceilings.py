@@ -52,7 +52,8 @@ def _cpu() -> dict[str, float]:
 def _loops() -> ctypes.CDLL:
     """torch's own matmul is far from the chip's limit, so the CPU's ceilings are bare loops."""
     here = Path(__file__).parent
-    sources = [here / "ceilings.cpp", here.parent / "csrc" / "cpu" / "threads.cpp"]
+    native = here.parent / "csrc" / "cpu"
+    sources = [here / "ceilings.cpp", native / "threads.cpp", native / "interruption.cpp"]
     flags = ["-std=c++20", "-O2", "-ffp-contract=fast", *_FLAGS.get(cpu.instruction_set, [])]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/loops.so"

@@ -1,6 +1,8 @@
 # The library cpu_kernels: kernels.cpp and the folders' sources, once per instruction set in instruction_sets.h.
 set(KERNEL_OPTIMIZATION -O2 CACHE STRING "The kernels are tuned at -O2; sanitizers build faster below")
-add_library(cpu_kernels STATIC ${CMAKE_CURRENT_LIST_DIR}/threads.cpp)
+set(SHARED_SOURCES contents.cpp errors.cpp interruption.cpp scratch.cpp system.cpp threads.cpp)
+list(TRANSFORM SHARED_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+add_library(cpu_kernels STATIC ${SHARED_SOURCES})
 
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS
   ${CMAKE_CURRENT_LIST_DIR}/kernels.cpp ${CMAKE_CURRENT_LIST_DIR}/*/*.cpp)
@@ -10,7 +12,7 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE LATEOPS_ISA=${name})
   # With -ftree-ter, GCC 12 keeps two copies of each integer sum, and the int8 scan takes twice as long.
   target_compile_options(${name} PRIVATE
-    ${KERNEL_OPTIMIZATION} -Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
+    ${KERNEL_OPTIMIZATION} -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
     $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter> ${ARGN})
   target_link_libraries(cpu_kernels PRIVATE ${name})
 endfunction()
@@ -24,6 +26,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 ${avx512_flags})
   add_instruction_set(avx512_vnni ${avx512_flags} -mavx512vnni)
   add_instruction_set(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16)
-elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   add_instruction_set(neon_dotprod -march=armv8.2-a+dotprod)
 endif()

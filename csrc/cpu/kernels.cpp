@@ -2,6 +2,7 @@
 // standard containers: the linker would merge their copies across instruction sets.
 #include "kernels.h"
 
+#include "contents.h"
 #include "folds/above.h"
 #include "folds/ceiling.h"
 #include "folds/counts.h"
@@ -9,6 +10,7 @@
 #include "folds/max.h"
 #include "passes/dense_backward.h"
 #include "passes/forward.h"
+#include "passes/fresh_gradients.h"
 #include "passes/sparse_backward.h"
 
 namespace lateops::LATEOPS_ISA {
@@ -23,8 +25,7 @@ Threads threads_for(const Problem& p, Threads threads) {
   return threads;
 }
 
-void forward(const Problem& p, Threads threads) {
-  threads = threads_for(p, threads);
+void run_forward_of_fold(const Problem& p, Threads threads) {
   switch (p.fold) {
     case Fold::kMax:
       if (p.winners || p.d.weight) return run_forward<Max<true>>(p, threads);
@@ -38,10 +39,10 @@ void forward(const Problem& p, Threads threads) {
     case Fold::kCeiling:
       return run_forward<Ceiling>(p, threads);
   }
+  refuse("this fold");
 }
 
-void backward(const Problem& p, const Gradients& g, Threads threads) {
-  threads = threads_for(p, threads);
+void run_backward_of_fold(const Problem& p, const Gradients& g, Threads threads) {
   switch (p.fold) {
     case Fold::kMax:
       return run_sparse_backward(p, g, threads);
@@ -50,9 +51,34 @@ void backward(const Problem& p, const Gradients& g, Threads threads) {
     case Fold::kCounts:
       return run_dense_backward<Counts>(p, g, threads);
     case Fold::kAbove:
-    case Fold::kCeiling:  // only search uses it
-      return;
+    case Fold::kCeiling:
+      break;
   }
+  refuse("a gradient for this fold");
+}
+
+bool admit(Problem& p, bool all_documents) {
+  if (p.dim > kMostDim || p.width > kMostKernels) refuse("rows or results this wide");
+  return admit_contents(p, all_documents);
+}
+
+bool forward(const Problem& given, Threads threads) {
+  Problem p = given;
+  if (!admit(p, false)) return false;
+  StackSpace space;
+  run_forward_of_fold(p, threads_for(p, threads));
+  return true;
+}
+
+bool backward(const Problem& given, const Gradients& g, Threads threads) {
+  Problem p = given;
+  // A document that is not scored gets zeros, which must not land on the rows of another.
+  if (!admit(p, g.d_values || g.d_weight)) return false;
+  prepare_gradients(p.q, p.dim, g.q());
+  prepare_gradients(p.d, p.dim, g.d());
+  StackSpace space;
+  run_backward_of_fold(p, g, threads_for(p, threads));
+  return true;
 }
 
 }  // namespace

@@ -8,8 +8,9 @@
 namespace lateops {
 
 struct Kernels {
-  void (*forward)(const Problem&, Threads);
-  void (*backward)(const Problem&, const Gradients&, Threads);
+  // Both give false, and write nothing, when an id, an offset or a sigma is out of range.
+  bool (*forward)(const Problem&, Threads);
+  bool (*backward)(const Problem&, const Gradients&, Threads);
   void (*shortlist)(const ShortlistRequest&, Threads);
 };
 

@@ -13,9 +13,12 @@ int main(int, char** arguments) {
                      std::stoi(arguments[2]), 0);
   for (const InstructionSet& set : supported_instruction_sets()) {
     if (set.name != std::string(arguments[1])) continue;
-    // Each reply is the arena's address. Each request is a letter, then its structs.
-    for (;;) {
-      std::fwrite(&arena, sizeof arena, 1, stdout), std::fflush(stdout);
+    // It first gives the arena's address. Then each request is a letter and its structs, and each
+    // reply says whether the kernels took them.
+    std::fwrite(&arena, sizeof arena, 1, stdout);
+    for (bool taken = true;; std::putchar(taken)) {
+      std::fflush(stdout);
+      taken = true;
       Problem problem;
       Gradients gradients;
       const int pass = std::getchar();
@@ -29,9 +32,9 @@ int main(int, char** arguments) {
         continue;
       }
       if (std::fread(&problem, sizeof problem, 1, stdin) != 1) return 0;
-      if (pass == 'f') set.kernels.forward(problem, {nullptr, 1});
+      if (pass == 'f') taken = set.kernels.forward(problem, {nullptr, 1});
       else if (std::fread(&gradients, sizeof gradients, 1, stdin) == 1)
-        set.kernels.backward(problem, gradients, {nullptr, 1});
+        taken = set.kernels.backward(problem, gradients, {nullptr, 1});
     }
   }
   return 1;

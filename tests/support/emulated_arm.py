@@ -16,6 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from lateops._backends import cpu, cpu_search
+from lateops._core.problem import Problem
+from lateops._core.rows import TableRows
 from support import builds
 
 ARENA_BYTES = 1 << 28
@@ -42,9 +44,13 @@ class RemoteKernels:
 
     def watching(self, pack):
         def watched(*arguments):
-            self.tensors += [t for t in tree_leaves(arguments) if torch.is_tensor(t)]
-            if len(arguments) == 3 and arguments[2] is not None:  # a list's addresses
-                self.tables.append(arguments[2].numpy())
+            found = list(arguments)
+            if isinstance(problem := arguments[0], Problem):
+                found.append(vars(problem.fold))
+                if isinstance(rows := problem.d.rows, TableRows):
+                    found.append(list(rows.items))
+                    self.tables.append(rows.addresses.numpy())
+            self.tensors += [t for t in tree_leaves(found) if torch.is_tensor(t)]
             return pack(*arguments)
 
         return watched
@@ -58,6 +64,7 @@ class RemoteKernels:
             zip(storages, (np.cumsum(sizes // 64 + 1) - sizes // 64 - 1) * 64, strict=True)
         )
         words = np.frombuffer(structs, np.int64).copy()
+        tables = [table.copy() for table in self.tables]
         for table in (words, *self.tables):
             before = table.copy()
             for start, size in storages.items():
@@ -75,16 +82,21 @@ class RemoteKernels:
             there[:] = here
         self.process.stdin.write(letter + words.tobytes())
         self.process.stdin.flush()
-        assert len(self.process.stdout.read(8)) == 8, "the Arm kernels crashed"
+        reply = self.process.stdout.read(1)
+        assert reply, "the Arm kernels crashed"
         for here, there in views:
-            here[:] = there
+            if not np.array_equal(here, there):  # inputs may be read-only
+                here[:] = there
+        for table, before in zip(self.tables, tables, strict=True):
+            table[:] = before
         self.tensors, self.tables = [], []
+        return reply == b"\1"
 
     def forward(self, problem, *_):
-        self._call(b"f", problem)
+        return self._call(b"f", problem)
 
     def backward(self, problem, gradients, *_):
-        self._call(b"b", problem + gradients)
+        return self._call(b"b", problem + gradients)
 
     def shortlist(self, request, runs, *_):
         self._call(b"s", request + runs)

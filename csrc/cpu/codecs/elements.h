@@ -15,6 +15,18 @@ LATEOPS_INLINE Bits widen(Halves x) {
 #endif
 }
 
+LATEOPS_INLINE Bits widen(Octets x) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(x)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(&x))));
+#elif defined(__aarch64__)
+  return widen(Halves(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(&x))))));
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
 LATEOPS_INLINE Vec from_float16(Halves x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
@@ -70,14 +82,38 @@ struct BFloat16 {
   }
 };
 
+struct Float64 {
+  using Stored = double __attribute__((vector_size(8 * kLanes)));
+  static LATEOPS_INLINE Vec decode(const Stored& x) { return __builtin_convertvector(x, Vec); }
+  static LATEOPS_INLINE Stored encode(Vec x) { return __builtin_convertvector(x, Stored); }
+};
+
+// e4m3fn: an exponent of four bits with a bias of 7, no infinities, and one NaN of each sign.
+struct Float8 {
+  using Stored = Octets;
+  static LATEOPS_INLINE Vec decode(Octets x) {
+    const Bits wide = widen(x);
+    const Ints magnitude = Ints(wide & 0x7f);
+    const Ints subnormal = Ints(__builtin_convertvector(magnitude, Vec) * 0x1p-9f);
+    const Ints finite = magnitude < 8 ? subnormal : (magnitude << 20) + ((127 - 7) << 23);
+    return Vec(Bits(magnitude == 0x7f ? 0x7fc00000 : finite) | (wide & 0x80) << 24);
+  }
+};
+
+struct Int8 {
+  using Stored = Octets;
+  static LATEOPS_INLINE Vec decode(Octets x) {
+    return __builtin_convertvector(Ints(widen(x ^ 0x80)) - 128, Vec);
+  }
+};
+
+// Floats that have no more precision than the element.
+template <class Element>
+struct Rounded : Float32 {
+  static LATEOPS_INLINE Vec encode(Vec x) { return Element::decode(Element::encode(x)); }
+};
+
 template <class Element>
 constexpr int kElementBytes = sizeof(typename Element::Stored) / kLanes;
-
-template <class Body>
-LATEOPS_INLINE auto with_element(Codec dtype, Body body) {
-  if (dtype == Codec::kFloat16) return body(Float16{});
-  if (dtype == Codec::kBFloat16) return body(BFloat16{});
-  return body(Float32{});
-}
 
 }  // namespace lateops::LATEOPS_ISA

@@ -14,6 +14,7 @@ namespace lateops::LATEOPS_ISA {
 
 struct FoldDefaults {
   static constexpr bool kHasWinner = false;
+  static constexpr bool kNeedsOnlyBest = false;         // of a column
   static constexpr bool kScoresEmptyDocuments = false;  // otherwise they get empty_score
   static constexpr int kParameters = 0;                 // per k, with gradients
   void prepare(Vec*, const int64_t*, int) const {}

@@ -7,7 +7,7 @@ namespace lateops::LATEOPS_ISA {
 
 template <bool WithWinner>
 struct Max : FoldDefaults {
-  static constexpr bool kHasWinner = WithWinner;
+  static constexpr bool kHasWinner = WithWinner, kNeedsOnlyBest = !WithWinner;
   // The max instruction drops NaN, so a plain sum runs beside it to keep it.
   enum { kBest, kSum, kWinner };
 

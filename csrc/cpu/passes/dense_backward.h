@@ -39,7 +39,7 @@ class DenseBackward {
  public:
   DenseBackward(const Problem& p, const Gradients& g, Threads threads)
       : p_(p), g_(g), threads_(threads), plan_(p), tasks_(plan_.runs * plan_.slices),
-        parameter_count_(g.kernels ? Fold::kParameters * p.width : 0), queries_(p, g.q()),
+        parameter_count_(g.kernels ? Fold::kParameters * p.width : 0), queries_(p, p.q, g.q()),
         documents_(p, g, plan_.single_visits), workers_(threads.count),
         slice_sums_(plan_.slices > 1 && g.q_values ? plan_.slices * plan_.wave * plan_.query_size
                                                    : 0),
@@ -106,9 +106,8 @@ class DenseBackward {
   }
 
   void write_query_row(const Item& query, int position, const Vec* sums) const {
-    const char* row = p_.q.row(query, position);
     // Any weights are already in the upstream gradient.
-    queries_.write(row, query.first_token + position, queries_.scale(row), 1, sums);
+    queries_.write(p_.q.row(query, position), query.first_token + position, 1, sums);
   }
 
   Vec* sums_of(int64_t slice, int64_t query, int position) const {

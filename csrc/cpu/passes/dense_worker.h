@@ -12,12 +12,12 @@ class DenseWorker {
  public:
   DenseWorker(const Problem& p, const Gradients& g, int capacity,
               DocumentGradient<Element>* documents)
-      : p_(p), g_(g), fold_(p), lanes_(p, capacity), rows_(p), documents_(*documents),
-        vectors_(whole_vectors(p.dim)), stride_(capacity / kLanes | 1),
-        upstream_(stride_ * p.width), values_(stride_), slopes_(kBlockRows * stride_),
-        slopes_at_(max(capacity, kBlockRows)), query_rows_(capacity * vectors_),
-        query_sums_(capacity * vectors_), document_rows_(kBlockRows * vectors_),
-        document_sums_(kBlockRows * vectors_) {}
+      : p_(p), g_(g), fold_(p), lanes_(p, capacity), rows_(p), stored_queries_(p, p.q),
+        stored_documents_(p, p.d), documents_(*documents), vectors_(whole_vectors(p.dim)),
+        stride_(capacity / kLanes | 1), upstream_(stride_ * p.width), values_(stride_),
+        slopes_(kBlockRows * stride_), slopes_at_(max(capacity, kBlockRows)),
+        query_rows_(capacity * vectors_), query_sums_(capacity * vectors_),
+        document_rows_(kBlockRows * vectors_), document_sums_(kBlockRows * vectors_) {}
 
   // Queries [first, end), which have the same documents, against the slots that `owns` accepts.
   // Calls use(query, position, sums) for each real query token, unless it accepts none.
@@ -30,7 +30,9 @@ class DenseWorker {
     for (QueryCursor at{first}; at.query < end;) {
       lanes_.take(at, end);
       if (!lanes_.count) continue;
-      if (g_.d_values) stage(lanes_.rows, lanes_.scales, lanes_.count, query_rows_);
+      for (int lane = 0; g_.d_values && lane < lanes_.count; ++lane)
+        stage(stored_queries_, lanes_.rows[lane], lanes_.tokens[lane], lanes_.scales + lane,
+              query_rows_ + lane * vectors_);
       std::memset(query_sums_, 0, lanes_.count * vectors_ * sizeof(Vec));
       rows_.expect_query(p_.q.item(p_.listed && p_.slots == 1 ? end : -1));
       for (int64_t slot = first_slot; slot < p_.slots; ++slot)
@@ -64,10 +66,11 @@ class DenseWorker {
     });
   }
 
-  // The rows as they were multiplied, in floats.
-  void stage(const char* const* rows, const float* scales, int count, Vec* to) const {
-    for (int r = 0; r < count; ++r)
-      copy_as_floats<Element>(rows[r], p_.dim, p_.normalize ? scales[r] : 1, to + r * vectors_);
+  // A row as it was multiplied, in floats.
+  LATEOPS_INLINE void stage(const ProductRows<Element>& side, const char* stored, int64_t token,
+                            const float* scale, Vec* to) const {
+    RowSpace space;
+    copy_as_floats<Element>(side.read(stored, token, space), p_.dim, p_.normalize ? *scale : 1, to);
   }
 
   void add_document(int64_t slot, int64_t id, Vec* parameters) {
@@ -84,7 +87,9 @@ class DenseWorker {
         for (int r = 0; r < count; ++r) slopes_[r * stride_ + v] = column[r];
       });
       if (g_.q_values) {
-        stage(rows_.rows, rows_.scales, count, document_rows_);
+        for (int r = 0; r < count; ++r)
+          stage(stored_documents_, rows_.rows[r], document.first_token + rows_.positions[r],
+                rows_.scales + r, document_rows_ + r * vectors_);
         multiply_slopes(lanes_.count, 4, count, row_bytes, document_rows_, query_sums_, true, {});
       }
       if (!g_.d_values) continue;
@@ -115,6 +120,7 @@ class DenseWorker {
   const Fold fold_;
   QueryLanes lanes_;
   DocumentRows rows_;
+  const ProductRows<Element> stored_queries_, stored_documents_;
   DocumentGradient<Element>& documents_;
   const int vectors_, stride_;  // the stride is odd, to spread a column over the cache's sets
   Buffer<Vec> upstream_, values_, slopes_;

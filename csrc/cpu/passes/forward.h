@@ -17,8 +17,9 @@ void fold_rows(const Fold& fold, const QueryLanes& lanes, DocumentRows& rows, Sp
                const Span& following, Vec* state) {
   for (int v = 0; v < lanes.vectors(); ++v) fold.start(state + v * fold.fields());
   while (rows.take(span, following))
-    rows.multiply(lanes, fold.prefetch_steps(),
-                  [&](int v, Column column) { fold.update(state + v * fold.fields(), column); });
+    rows.multiply<Fold::kNeedsOnlyBest>(lanes, fold.prefetch_steps(), [&](int v, Column column) {
+      fold.update(state + v * fold.fields(), column);
+    });
 }
 
 template <class Fold>
@@ -101,6 +102,12 @@ class Scorer {
   }
 
   void write_tokens(Segment segment, int64_t first, int k) {
+    if (k == 0 && !segment.continues && segment.end - segment.begin < p_.q.length) {
+      // Tokens that are not real have no lane.
+      if (p_.token_values)
+        std::memset(p_.token_values + first * p_.width, 0, p_.q.length * p_.width * sizeof(float));
+      for (int n = 0; p_.winners && n < p_.q.length; ++n) p_.winners[first + n] = kNoWinner;
+    }
     for (int lane = segment.begin; p_.token_values && lane < segment.end; ++lane)
       p_.token_values[(first + lanes_.positions[lane]) * p_.width + k] = values_[lane];
     for (int lane = segment.begin; p_.winners && lane < segment.end; ++lane)

@@ -1,11 +1,13 @@
 // The main loop: a block of one document's real rows, multiplied by the query lanes.
 #pragma once
 
+#include "../interruption.h"
 #include "query_lanes.h"
 
 namespace lateops::LATEOPS_ISA {
 
 constexpr int kBlockRows = 60;  // whole register tiles of 10, 6 and 4 rows
+static_assert(kBlockRows % tile_rows(kPanelVectors) == 0 && kBlockRows % tile_rows(2) == 0);
 
 // The similarities of one vector of query lanes with a block's rows.
 struct Column {
@@ -46,7 +48,8 @@ struct Span {
 class DocumentRows {
  public:
   explicit DocumentRows(const Problem& p)
-      : p_(p), words_(words_of(p)), staged_(words_.in_place ? 0 : kBlockRows * words_.vectors()) {
+      : p_(p), words_(words_of(p)), stages_(stages_of(p.d.codec)),
+        staged_(words_.in_place ? 0 : kBlockRows * words_.vectors() + 1) {
     for (int n = 0; n < kLanes / 2; ++n) first_addresses_[n] = n * p.d.row_stride;
     for (int r = 0; !words_.in_place && r < kBlockRows; ++r)
       staged_rows_[r] = reinterpret_cast<const char*>(staged_ + r * words_.vectors());
@@ -76,13 +79,16 @@ class DocumentRows {
       span.at += taken;
     }
     span.real -= taken;
-    for (int r = 0; !words_.in_place && r < taken; ++r)
-      words_.stage_document(rows[r], p_.dim, staged_ + r * words_.vectors());
+    if (!words_.in_place)
+      words_.stage_document(d, p_.dim, {rows, positions, item.first_token, taken}, staged_,
+                            words_.vectors());
     signs_ = d.weight ? d.weight + item.first_token : nullptr;
-    code_scales_ = d.scale ? d.scale + item.first_token + span.at - taken : nullptr;
+    if (d.scale && taken) find_code_scales(d.scale + item.first_token);
     const Span& next = span.real ? span : following;
     next_ = d.row(next.item, next.at);
-    next_bytes_ = next.block_rows(most_rows_) * words_.row_bytes;
+    const int next_rows = next.block_rows(most_rows_);
+    if (!words_.in_place) stages_.expect(d, next.item.first_token + next.at, next_rows);
+    next_bytes_ = next_rows * row_bytes_;
     if (next.has_holes())
       next_bytes_ = int64_t(next_bytes_) * min(next.end - next.at, 2 * next.real) / next.real;
     for (int n = 0; n < kQueryLinesPerBlock && query_lines_ > 0; ++n, --query_lines_)
@@ -93,25 +99,30 @@ class DocumentRows {
   // The blocks that follow also fetch this query, which is needed after them.
   void expect_query(const Item& query) {
     next_query_ = {query.rows, kCacheLine};
-    query_lines_ = query.length * words_.row_bytes / kCacheLine;
+    query_lines_ = query.length * query_row_bytes_ / kCacheLine;
   }
 
   // Calls use(vector, its Column) for each vector of lanes. `use` should advance the column's
-  // prefetch `steps_per_row` times for each row.
-  template <class Use>
+  // prefetch `steps_per_row` times for each row. With `OnlyBest` a column may be one row of maxima.
+  template <bool OnlyBest = false, class Use>
   LATEOPS_INLINE void multiply(const QueryLanes& lanes, int steps_per_row, Use use) {
     if (!lanes.panel_count) return;
     const int64_t step = ceil_div(next_bytes_, steps_of_block(lanes, steps_per_row));
     Prefetch prefetch{next_};
+    const char* const* words = words_.in_place ? rows : staged_rows_;
+    const bool gives_best = OnlyBest && words_.multiply_best;
+    const auto multiply = gives_best ? words_.multiply_best : words_.multiply;
+    pace_.spend(count * lanes.vectors() * (words_.count + 16 * p_.width));
     for (int n = 0; n < lanes.panel_count; ++n) {
       const Panel panel = lanes.panels[n];
       prefetch.step = min<int64_t>(step, panel.words * kCacheLine);
-      lanes.multiply(panel, words_.in_place ? rows : staged_rows_, count, similarities_, prefetch);
+      multiply(lanes.operands(panel, words, similarities_), count, panel, prefetch);
       prefetch.step = min<int64_t>(step, kCacheLine);
       // After the first product, which has brought the rows into the cache.
-      if (p_.normalize && n == 0) words_.inverse_norms(rows, count, p_.dim, scales, prefetch);
+      if (p_.normalize && n == 0) words_.inverse_norms(words, count, p_.dim, scales, prefetch);
       for (int v = 0; v < panel.width; ++v) {
-        const Column column{similarities_ + v, panel.width, count, positions, signs_, prefetch};
+        const Column column{similarities_ + v, panel.width, gives_best ? 1 : count,
+                            positions,         signs_,      prefetch};
         scale(column, lanes, panel.first + v);
         use(panel.first + v, column);
       }
@@ -129,33 +140,46 @@ class DocumentRows {
   // The next block's bytes are spread evenly over these.
   int steps_of_block(const QueryLanes& lanes, int steps_per_row) const {
     const Panel first = lanes.panels[0], last = lanes.panels[lanes.panel_count - 1];
-    return ceil_div(count, tile_rows(first.held)) * lanes.steps(first) * (lanes.panel_count - 1) +
-           ceil_div(count, tile_rows(last.held)) * lanes.steps(last) +
+    auto steps = [&](Panel panel) {
+      return ceil_div(count, tile_rows(panel.held, 0, words_.most_tile_rows)) * lanes.steps(panel);
+    };
+    return steps(first) * (lanes.panel_count - 1) + steps(last) +
            (p_.normalize ? norm_steps(count, p_.dim) : 0) + lanes.vectors() * count * steps_per_row;
   }
 
+  void find_code_scales(const float* by_position) {
+    const bool has_holes = positions[count - 1] - positions[0] >= count;
+    for (int r = 0; has_holes && r < count; ++r) scales[r] = by_position[positions[r]];
+    code_scales_ = has_holes ? scales : by_position + positions[0];
+  }
+
   LATEOPS_INLINE void scale(Column column, const QueryLanes& lanes, int vector) const {
-    const Vec own = load(lanes.scales + vector * kLanes);
-    if (words_.are_codes()) {
-      const float* given = code_scales_;
-      const Ints excess = Ints(lanes.excess[vector]);
-      for (int r = 0; r < column.rows; ++r)
-        column[r] = __builtin_convertvector(Ints(column[r]) - excess, Vec) * own * given[r];
+    const float* lane_scales = lanes.scales + vector * kLanes;
+    if (words_.convert_sums) {
+      words_.convert_sums({column.similarities, column.stride, column.rows, int(p_.dim),
+                           lanes.excess + vector, lane_scales, code_scales_});
     } else if (p_.normalize) {
+      const Vec own = load(lane_scales);
       for (int r = 0; r < column.rows; ++r) column[r] = column[r] * own * scales[r];
     }
   }
 
   const Problem& p_;
   const Words words_;
-  // Rows are read again for their norms, and should still be in the first cache by then.
-  const int most_rows_ = p_.normalize && words_.row_bytes > 256 ? kBlockRows / 2 : kBlockRows;
+  const Stages& stages_;
+  const int row_bytes_ = stages_.row_bytes(p_.dim);
+  const int query_row_bytes_ = stages_of(p_.q.codec).row_bytes(p_.dim);
+  // Rows are read again for their norms, and should still be in the first cache by then. The block
+  // follows the product and not the codec, so that sums are ordered as after a cast.
+  const int most_rows_ =
+      p_.normalize && stages_of(p_.product).row_bytes(p_.dim) > 256 ? kBlockRows / 2 : kBlockRows;
+  Pace pace_;
   Buffer<Vec> staged_;
   Longs first_addresses_;  // of consecutive rows, from zero
   const char* staged_rows_[kBlockRows];
   const char* next_ = nullptr;
   const float* signs_ = nullptr;
-  const float* code_scales_ = nullptr;  // of the block; codes are never masked
+  const float* code_scales_ = nullptr;  // of the block
   int next_bytes_ = 0, query_lines_ = 0;
   Prefetch next_query_;
   Vec similarities_[kBlockRows * kPanelVectors];

@@ -10,11 +10,9 @@ namespace lateops::LATEOPS_ISA {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 
-// Rows per register tile. Each panel vector and the broadcast take a register too. Past ten
-// rows their pointers no longer fit the integer registers; past eight, GCC spills int8 sums.
-constexpr int tile_rows(int vectors, int temporaries = 0) {
-  const int fitting = (kRegisters - vectors - 1 - temporaries) / vectors,
-            most = temporaries ? 8 : 10;
+// Rows per register tile. Each panel vector and the broadcast take a register too.
+constexpr int tile_rows(int vectors, int temporaries = 0, int most = ProductDefaults::kMostRows) {
+  const int fitting = (kRegisters - vectors - 1 - temporaries) / vectors;
   return fitting < most ? fitting : most;
 }
 
@@ -50,6 +48,7 @@ struct Strided {
 template <class Product, class Layout, int Vectors, int Rows>
 void multiply_tile(const Operands& o, int first_row, int first_step, Prefetch& prefetch) {
   using Sums = typename Product::Sums;
+  static_assert(Rows * Vectors + Vectors + 1 + Product::kTemporaries <= kRegisters);
   const int64_t row_step = Layout::row_step(o), stride = Layout::stride(o, Vectors);
   const int64_t end = min(first_step + kDepthBlock, o.steps) * row_step;
   const char* row_ends[Rows];
@@ -100,28 +99,45 @@ void multiply_tiles(const Operands& o, int rows, Prefetch& prefetch, std::index_
       kTiles[height - (tile >= taller)](o, tile * height + min(tile, taller), step, prefetch);
 }
 
-// For at least one row, one vector and one step, and at most `Vectors` vectors.
-template <class Product, class Layout, int Vectors = kPanelVectors>
+template <class Product, class Layout, int Vectors>
+void multiply_vectors(const Operands& o, int rows, Prefetch& prefetch) {
+  constexpr int kRows = tile_rows(Vectors, Product::kTemporaries, Product::kMostRows);
+  static_assert(kRows >= 1);
+  multiply_tiles<Product, Layout, Vectors>(o, rows, prefetch, std::make_index_sequence<kRows>{});
+}
+
+// Calls body.operator()<vectors>(), for 1 to kPanelVectors.
+template <int Most = kPanelVectors, class Body>
+LATEOPS_INLINE void with_vectors(int vectors, Body body) {
+  if constexpr (Most > 1)
+    if (vectors < Most) return with_vectors<Most - 1>(vectors, body);
+  body.template operator()<Most>();
+}
+
+// For at least one row, one vector and one step.
+template <class Product, class Layout>
 void multiply(const Operands& o, int rows, int vectors, Prefetch& prefetch) {
-  if constexpr (Vectors > 1)
-    if (vectors < Vectors)
-      return multiply<Product, Layout, Vectors - 1>(o, rows, vectors, prefetch);
-  multiply_tiles<Product, Layout, Vectors>(
-      o, rows, prefetch, std::make_index_sequence<tile_rows(Vectors, Product::kTemporaries)>{});
+  with_vectors(vectors, [&]<int Vectors>() {
+    multiply_vectors<Product, Layout, Vectors>(o, rows, prefetch);
+  });
 }
 
 // Vectors that are multiplied together.
 struct Panel {
   int first, width;
-  // A panel with more than one word per step is one vector wide, but is held in up to words - 1.
+  // A panel with more than one word per step is one vector wide, but is held in 1 or 3.
   int words = 1, held = width;
 };
 
 template <class Product>
 void multiply_panel(const Operands& o, int rows, Panel panel, Prefetch& prefetch) {
-  if (panel.words == 1) multiply<Product, Dense<1>>(o, rows, panel.width, prefetch);
-  else if (panel.words == 2) multiply<Product, Dense<2>, 1>(o, rows, 1, prefetch);
-  else multiply<Product, Dense<4>, 3>(o, rows, panel.held, prefetch);
+  if constexpr (Product::kSharesLanes) {
+    if (panel.words == 2) return multiply_vectors<Product, Dense<2>, 1>(o, rows, prefetch);
+    if (panel.words == 4 && panel.held == 1)
+      return multiply_vectors<Product, Dense<4>, 1>(o, rows, prefetch);
+    if (panel.words == 4) return multiply_vectors<Product, Dense<4>, 3>(o, rows, prefetch);
+  }
+  multiply<Product, Dense<1>>(o, rows, panel.width, prefetch);
 }
 
 // Calls body(panel) for panels of even width that cover `vectors`.

@@ -1,13 +1,19 @@
-// A product multiplies 32-bit words lane by lane: one float, two bfloat16 or four int8 in each.
-// add(sums, row word, query words) adds the products to a vector of Sums.
+// A product multiplies 32-bit words lane by lane: one float, two bfloat16, a few codes or 32 signs.
+//   add(sums, row word, query words)   adds the products to a vector of Sums
+//   similarity(sums, excess, dim)      for integer sums; `excess` is what a row of zeros gave
 #pragma once
 
-#include "../vectors/simd.h"
+#include "../codecs/codes.h"
 
 namespace lateops::LATEOPS_ISA {
 
-struct FloatProduct {
-  static constexpr int kTemporaries = 0;
+struct ProductDefaults {
+  static constexpr int kTemporaries = 0;  // registers that `add` needs besides its operands
+  static constexpr int kMostRows = 10;    // of a tile; more pointers would not fit the registers
+  static constexpr bool kSharesLanes = true;  // whether a token may have several lanes
+};
+
+struct FloatProduct : ProductDefaults {
   using Sums = Vec;
   static LATEOPS_INLINE Vec add(Vec sums, Vec a, Vec b) { return sums + a * b; }
 };
@@ -24,19 +30,22 @@ constexpr bool kHasBFloat16Product = false;
 using BFloat16Product = FloatProduct;
 #endif
 
-// Codes lie in [-127, 127], so two products fit 16 bits.
-struct Int8Product {
-  // Registers that `add` needs besides its operands.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
-  static constexpr int kTemporaries = 1;
-#else
+// The largest product is that of a code raised by 128 with -128.
+static_assert(int64_t(255) * 128 * kMostDim <= INT32_MAX);
+
+struct Int8Product : ProductDefaults {
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
   static constexpr int kTemporaries = 3;
+#else
+  static constexpr int kTemporaries = 1;
 #endif
+  static constexpr int kMostRows = 8;  // with more, GCC spills the sums
   using Sums = Ints;
+  static LATEOPS_INLINE Ints similarity(Ints sums, Ints excess, int) { return sums - excess; }
   static LATEOPS_INLINE Ints add(Ints sums, Vec a, Vec b) {
 #if defined(__AVX512VNNI__)
-    // VNNI wants one side unsigned, so the row's codes are raised by 128. QueryLanes has the
-    // excess. In assembly, since GCC would do the xor on a scalar, which is then slow to broadcast.
+    // VNNI wants one side unsigned, so the row's codes are raised by 128.
+    // In assembly, since GCC would do the xor on a scalar, which is then slow to broadcast.
     asm("vpxord %1, %0, %0" : "+v"(a) : "v"(Bits{} + 0x80808080));
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
@@ -45,40 +54,49 @@ struct Int8Product {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
 #elif defined(__AVX512F__)
-    const __m512i x = __m512i(a), y = __m512i(b);
-    const __m512i signed_y = _mm512_mask_sub_epi8(y, _mm512_movepi8_mask(x), __m512i{}, y);
-    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_y);
-    return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+    return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-    const __m256i x = __m256i(a);
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(b), x));
-    return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+    return sums + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #elif defined(__ARM_FEATURE_DOTPROD)
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(a), int8x16_t(b)));
 #elif defined(__aarch64__)
     const int8x16_t x = int8x16_t(a), y = int8x16_t(b);
-    const int16x8_t pairs =
-        vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
-    return Ints(vpadalq_s16(int32x4_t(sums), pairs));
+    const Bits pairs =
+        Bits(vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y)));
+    // Two products lie in [-32512, 32768]. They fit 16 bits less one, which joins the excess.
+    return Ints(vpadalq_s16(int32x4_t(sums), int16x8_t(uint16x8_t(pairs) - 1)));
 #else
-    using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
-    auto low = [](Vec x) { return Shorts(Bits(x) << 8 & 0xff00ff00) >> 8; };
-    const Ints pairs = Ints(low(a) * low(b) + (Shorts(a) >> 8) * (Shorts(b) >> 8));
-    return sums + (pairs >> 16) + (Ints(Bits(pairs) << 16) >> 16);
+    auto low = [](Vec x) { return Ints(Bits(x) << 16) >> 16; };
+    return sums + low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
 #endif
   }
 };
 
-// Bits, lowest first, as int8 codes of +1 and -1: one vector of them from sizeof(Vec) / 8 bytes.
-LATEOPS_INLINE Vec expand_signs(uint64_t bits) {
-#ifdef __AVX512F__
-  return Vec(_mm512_mask_blend_epi8(bits, _mm512_set1_epi8(-1), _mm512_set1_epi8(1)));
+// Four int8 in each word on every chip, for codes that are never -128. Two products then fit 16
+// bits.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__aarch64__)
+using ByteProduct = Int8Product;
 #else
-  // The multiply moves bit n of a lane's four to its byte n.
-  const Bits ones =
-      ((uint32_t(bits) + Bits{}) >> Bits(4 * lane_numbers()) & 15) * 0x204081 & 0x01010101;
-  return Vec(~(ones * 0xfe));
+struct ByteProduct : Int8Product {
+  static constexpr int kTemporaries = 3;
+  static LATEOPS_INLINE Ints add(Ints sums, Vec a, Vec b) {
+#if defined(__AVX512F__)
+    const __m512i x = __m512i(a), y = __m512i(b);
+    const __m512i signed_y = _mm512_mask_sub_epi8(y, _mm512_movepi8_mask(x), __m512i{}, y);
+    const Vec pairs = Vec(_mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_y));
+#elif defined(__AVX2__)
+    const __m256i x = __m256i(a);
+    const Vec pairs =
+        Vec(_mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(__m256i(b), x)));
+#else
+    auto low = [](Vec x) { return Shorts(Bits(x) << 8 & 0xff00ff00) >> 8; };
+    const Vec pairs = Vec(low(a) * low(b) + (Shorts(a) >> 8) * (Shorts(b) >> 8));
 #endif
-}
+    return Int8Product::add(sums, pairs, Vec(Shorts{} + 1));
+  }
+};
+#endif
 
 }  // namespace lateops::LATEOPS_ISA

@@ -33,7 +33,7 @@ class QueryLanes {
       : capacity(capacity), segments(capacity), panels(capacity / kLanes), rows(capacity),
         tokens(capacity), positions(capacity), weights(capacity + kLanes), scales(capacity),
         excess(capacity / kLanes), p_(p), words_(words_of(p)),
-        panel_words_(capacity / kLanes * words_.count), staged_(kLanes * words_.vectors()) {}
+        panel_words_(capacity / kLanes * words_.count), staged_(kLanes * words_.vectors() + 1) {}
 
   // Takes tokens from the cursor on, up to query `end`, and moves the cursor past them.
   void take(QueryCursor& at, int64_t end) {
@@ -56,18 +56,15 @@ class QueryLanes {
     if (!count) return;
     divide_into_panels();
     for (int n = 0; n < panel_count; ++n) fill(panels[n]);
-    Prefetch nothing;
-    if (p_.normalize) words_.inverse_norms(rows, count, p_.dim, scales, nothing);
-    if (words_.are_codes()) measure_codes();
+    if (words_.convert_sums) measure_codes();
   }
 
   int vectors() const { return whole_vectors(count); }
   int steps(Panel panel) const { return words_.count >> panel.words / 2; }
 
-  // out[row][the panel's vector], from rows of words.
-  void multiply(Panel panel, const char* const* rows, int row_count, Vec* out,
-                Prefetch& prefetch) const {
-    words_.multiply({rows, words_of_panel(panel), out, steps(panel)}, row_count, panel, prefetch);
+  // For out[row][the panel's vector], from rows of words.
+  Operands operands(Panel panel, const char* const* rows, Vec* out) const {
+    return {rows, words_of_panel(panel), out, steps(panel)};
   }
 
   const int capacity;
@@ -78,7 +75,7 @@ class QueryLanes {
   Buffer<int64_t> tokens;
   Buffer<int> positions;
   Buffer<float> weights, scales;  // the scales are inverse norms, or those of codes
-  Buffer<Vec> excess;             // what the int8 product gives for a row of zeros
+  Buffer<Vec> excess;             // what an integer product gives for a row of zeros
 
  private:
   // As [step][vector].
@@ -88,7 +85,8 @@ class QueryLanes {
   // That changes the order of the sums. Search mixes all pairs with candidates and must give
   // duplicates equal scores, so with several queries neither of those does it.
   void divide_into_panels() {
-    const bool may_share = p_.q.count == 1 || (p_.listed && !p_.candidates);
+    const bool may_share =
+        words_.shares_lanes && (p_.q.count == 1 || (p_.listed && !p_.candidates));
     const int last = count - (vectors() - 1) * kLanes;
     int words = !may_share ? 1 : whole_vectors(last * 4) == 2 ? 2 : 4;
     while (words > 1 && (whole_vectors(last * words) == words || words_.count % words)) words /= 2;
@@ -99,22 +97,38 @@ class QueryLanes {
   void fill(Panel panel) {
     for (int v = 0; v < panel.width; ++v) {
       const int first = (panel.first + v) * kLanes, real = min(count - first, kLanes);
-      for (int n = 0; n < real; ++n)
-        words_.stage_query(rows[first + n], p_.dim, staged_ + n * words_.vectors());
+      stage(first, real);
       if (panel.words == 1) transpose_staged(real, words_of_panel(panel) + v, panel.width);
       else if (panel.words == 2) interleave_staged<2>(real, words_of_panel(panel), panel.held);
       else interleave_staged<4>(real, words_of_panel(panel), panel.held);
     }
   }
 
+  // A block's positions are 32 bits, so lanes of different queries are staged apart.
+  void stage(int first, int real) {
+    const char* staged_rows[kLanes];
+    for (int n = 0, end; n < real; n = end) {
+      const int64_t first_token = tokens[first + n] - positions[first + n];
+      for (end = n; end < real && tokens[first + end] - positions[first + end] == first_token;
+           ++end)
+        staged_rows[end] = reinterpret_cast<const char*>(staged_ + end * words_.vectors());
+      words_.stage_query(p_.q, p_.dim,
+                         {rows + first + n, positions + first + n, first_token, end - n},
+                         staged_ + n * words_.vectors(), words_.vectors());
+    }
+    Prefetch nothing;
+    if (p_.normalize) words_.inverse_norms(staged_rows, real, p_.dim, scales + first, nothing);
+  }
+
   void measure_codes() {
     store(scales + (vectors() - 1) * kLanes, Vec{});
-    for (int lane = 0; lane < count; ++lane) scales[lane] = p_.q.scale[tokens[lane]];
+    for (int lane = 0; lane < count; ++lane)
+      scales[lane] = p_.q.scale ? p_.q.scale[tokens[lane]] : 1;
     std::memset(staged_, 0, words_.vectors() * sizeof(Vec));
     const char* zeros = reinterpret_cast<const char*>(&staged_[0]);
     Prefetch nothing;
     for (int n = 0; n < panel_count; ++n)
-      multiply(panels[n], &zeros, 1, excess + panels[n].first, nothing);
+      words_.multiply(operands(panels[n], &zeros, excess + panels[n].first), 1, panels[n], nothing);
   }
 
   template <int Words>

@@ -1,70 +1,134 @@
-// How a dtype's rows become the 32-bit words that the product multiplies.
+// Chooses a problem's product, and how each side's rows become the 32-bit words that it multiplies.
 #pragma once
 
 #include "../codecs/norms.h"
-#include "multiply.h"
+#include "../codecs/staging.h"
+#include "../system.h"
+#include "popcount.h"
 
 namespace lateops::LATEOPS_ISA {
 
-using Stage = void (*)(const char* row, int dim, Vec* to);
-
-struct Words {
-  int count;      // per row
-  int row_bytes;  // of a document, as it is stored
-  bool in_place;  // otherwise each of a document's rows is staged first
-  Stage stage_query, stage_document;
-  void (*multiply)(const Operands&, int rows, Panel, Prefetch&);
-  // Null for codes, whose sums are integers and whose scales are given.
-  void (*inverse_norms)(const char* const* rows, int count, int dim, float* out, Prefetch&);
-
-  int vectors() const { return whole_vectors(count); }
-  bool are_codes() const { return !inverse_norms; }
+// One vector of query lanes' integer sums with some rows, and what turns them into similarities.
+struct IntegerSums {
+  Vec* sums;
+  int stride, rows, dim;
+  const Vec* excess;
+  const float *lane_scales, *row_scales;  // the second may be null
 };
 
-template <class Element>
-void stage_as_floats(const char* row, int dim, Vec* to) {
-  copy_as_floats<Element>(row, dim, 1.0f, to);
+template <class Product>
+void convert_sums(const IntegerSums& given) {
+  const IntegerSums s = given;  // so that the stores below cannot change it
+  const Vec own = load(s.lane_scales);
+  const Ints excess = Ints(*s.excess);
+  auto convert = [&](auto scaled) LATEOPS_INLINED {
+    Vec* at = s.sums;
+    for (int r = 0; r < s.rows; ++r, at += s.stride) {
+      const Ints exact = Product::similarity(Ints(*at), excess, s.dim);
+      *at = scaled(__builtin_convertvector(exact, Vec) * own, r);
+    }
+  };
+  if (s.row_scales) convert([&](Vec x, int r) { return x * s.row_scales[r]; });
+  else convert([](Vec x, int) { return x; });
 }
 
-// Pads the last word, which would otherwise reach past the row.
-template <int ElementBytes>
-void stage_unchanged(const char* row, int dim, Vec* to) {
-  for (int left = dim * ElementBytes; left > 0; left -= sizeof(Vec), row += sizeof(Vec))
-    *to++ = left < int(sizeof(Vec)) ? load_part(row, left) : load(row);
+struct Words {
+  using Multiply = void (*)(const Operands&, int rows, Panel, Prefetch&);
+
+  int count;      // per row
+  bool in_place;  // otherwise a document's rows are staged first
+  Stage stage_query, stage_document;
+  Multiply multiply;
+  bool shares_lanes = true;
+  int most_tile_rows = ProductDefaults::kMostRows;
+  // For float products: of rows of words.
+  void (*inverse_norms)(const char* const* rows, int count, int dim, float* out,
+                        Prefetch&) = nullptr;
+  // For integer products.
+  void (*convert_sums)(const IntegerSums&) = nullptr;
+  // May stand in for `multiply`: it gives one row, of the best similarities.
+  Multiply multiply_best = nullptr;
+
+  int vectors() const { return whole_vectors(count); }
+};
+
+// For a product whose words hold `elements` each. A side in the codec `native` holds such words.
+inline Words words_holding(const Problem& p, int elements, Codec native, bool has_native,
+                           Stage Stages::* convert, Words::Multiply multiply) {
+  auto is_native = [&](const Side& side) { return has_native && side.codec == native; };
+  auto stage_of = [&](const Side& side) {
+    const Stages& stages = stages_of(side.codec);
+    if (!(stages.*convert)) refuse("this codec in this product");
+    return is_native(side) ? stages.unchanged : stages.*convert;
+  };
+  return {.count = ceil_div(int(p.dim), elements),
+          .in_place = is_native(p.d) && p.dim % elements == 0,
+          .stage_query = stage_of(p.q),
+          .stage_document = stage_of(p.d),
+          .multiply = multiply};
 }
 
-inline void stage_signs(const char* row, int dim, Vec* to) {
-  constexpr int kBytes = sizeof(Vec) / 8;
-  for (int left = ceil_div(dim, 8); left > 0; left -= kBytes, row += kBytes) {
-    uint64_t bits = 0;
-    if (left < kBytes) std::memcpy(&bits, row, left);
-    else std::memcpy(&bits, row, kBytes);
-    *to++ = expand_signs(bits);
+inline Words float_words(const Problem& p, Stage Stages::* rounded) {
+  Words words = words_holding(p, 1, Codec::kFloat32, p.product == Codec::kFloat32, rounded,
+                              multiply_panel<FloatProduct>);
+  // Rows of the product's own type need no rounding.
+  const Stage widened = stages_of(p.product).as_float32;
+  if (p.q.codec == p.product) words.stage_query = widened;
+  if (p.d.codec == p.product) words.stage_document = widened;
+  words.inverse_norms = inverse_norms<Float32>;
+  return words;
+}
+
+inline Words bfloat16_words(const Problem& p) {
+  Words words = words_holding(p, 2, Codec::kBFloat16, true, &Stages::as_bfloat16,
+                              multiply_panel<BFloat16Product>);
+  words.inverse_norms = inverse_norms<BFloat16>;
+  return words;
+}
+
+inline Words code_words(const Problem& p) {
+  Words words = words_holding(p, kCodesPerWord, Codec::kInt8, sizeof(Code) == 1, &Stages::as_codes,
+                              multiply_panel<Int8Product>);
+  words.convert_sums = convert_sums<Int8Product>;
+  return words;
+}
+
+template <class Product>
+Words sign_words(const Problem& p) {
+  // Signs differ alike in any order of the bits, if both sides have it and no word has spare bits.
+  const bool are_alike = p.q.codec == p.d.codec && p.dim % 32 == 0;
+  Words words =
+      words_holding(p, 32, p.d.codec, are_alike, &Stages::as_signs, multiply_panel<Product>);
+  words.shares_lanes = Product::kSharesLanes;
+  words.most_tile_rows = Product::kMostRows;
+  words.convert_sums = convert_sums<SignProduct>;
+  if (!p.q.scale && !p.d.scale) words.multiply_best = multiply_nearest<Product>;
+  return words;
+}
+
+inline Words words_of_product(const Problem& p) {
+  switch (p.product) {
+    case Codec::kFloat32:
+      return float_words(p, &Stages::as_float32);
+    case Codec::kFloat16:
+      return float_words(p, &Stages::rounded_to_float16);
+    case Codec::kBFloat16:
+      if constexpr (kHasBFloat16Product) return bfloat16_words(p);
+      else return float_words(p, &Stages::rounded_to_bfloat16);
+    case Codec::kInt8:
+      return code_words(p);
+    case Codec::kBits:
+      return chip_features().avx512_popcount ? sign_words<PopcountProduct>(p)
+                                             : sign_words<SignProduct>(p);
+    default:
+      refuse("this product");
   }
 }
 
 inline Words words_of(const Problem& p) {
-  const int dim = int(p.dim);
-  if (p.d.codec == Codec::kInt8)
-    return {ceil_div(dim, 4),           dim, dim % 4 == 0, stage_unchanged<1>, stage_unchanged<1>,
-            multiply_panel<Int8Product>};
-  if (p.d.codec == Codec::kLowFirstBits)
-    return {ceil_div(dim, 4),   ceil_div(dim, 8), false,
-            stage_unchanged<1>, stage_signs,      multiply_panel<Int8Product>};
-  if (kHasBFloat16Product && p.product == Codec::kBFloat16)
-    return {ceil_div(dim, 2),       2 * dim,
-            dim % 2 == 0,           stage_unchanged<2>,
-            stage_unchanged<2>,     multiply_panel<BFloat16Product>,
-            inverse_norms<BFloat16>};
-  return with_element(p.product, [&]<class Element>(Element) {
-    return Words{dim,
-                 dim * kElementBytes<Element>,
-                 p.product == Codec::kFloat32,
-                 stage_as_floats<Element>,
-                 stage_as_floats<Element>,
-                 multiply_panel<FloatProduct>,
-                 inverse_norms<Element>};
-  });
+  const Words words = words_of_product(p);
+  if (p.normalize && !words.inverse_norms) refuse("cosines in an integer product");
+  return words;
 }
 
 }  // namespace lateops::LATEOPS_ISA

@@ -9,7 +9,7 @@
 
 namespace lateops::LATEOPS_ISA::search {
 
-using Product = Int8Product;
+using Product = ByteProduct;
 
 template <class Entries>
 class Table {
@@ -100,7 +100,7 @@ class Table {
   void multiply_by(int vector, const char* const* rows, int count, Vec* out) const {
     Prefetch nothing;
     const Operands operands{rows, codes_ + vector * steps_, out, steps_};
-    constexpr int kRows = tile_rows(kPanel, Product::kTemporaries);
+    constexpr int kRows = tile_rows(kPanel, Product::kTemporaries, Product::kMostRows);
     multiply_tiles<Product, Dense<1>, kPanel>(operands, count, nothing,
                                               std::make_index_sequence<kRows>{});
   }

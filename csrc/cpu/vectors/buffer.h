@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <new>
 
+#include "../scratch.h"
 #include "prefetch.h"
 
 namespace lateops::LATEOPS_ISA {
@@ -12,15 +13,11 @@ namespace lateops::LATEOPS_ISA {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(size_t count) : memory_(::operator new(count * sizeof(T) + kCacheLine)) {}
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(memory_); }
-  operator T*() const { return data_; }
+  explicit Buffer(size_t count) : memory_(count * sizeof(T)) {}
+  operator T*() const { return static_cast<T*>(memory_.data); }
 
  private:
-  void* memory_;
-  T* data_ =
-      reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_) + kCacheLine - 1) & -kCacheLine);
+  Allocation memory_;
 };
 
 // One T per thread, made by that thread when it first asks.
@@ -28,19 +25,29 @@ template <class T>
 class PerThread {
  public:
   explicit PerThread(int threads) : slots_(threads), threads_(threads) {
-    for (int n = 0; n < threads; ++n) slots_[n] = nullptr;
+    for (int n = 0; n < threads; ++n) slots_[n].made = false;
   }
   ~PerThread() {
-    for (int n = 0; n < threads_; ++n) delete slots_[n];
+    for (int n = 0; n < threads_; ++n)
+      if (slots_[n].made) slots_[n].value().~T();
   }
   template <class... Arguments>
   T& get(int thread, const Arguments&... arguments) {
-    if (!slots_[thread]) slots_[thread] = new T(arguments...);
-    return *slots_[thread];
+    Slot& slot = slots_[thread];
+    if (!slot.made) new (slot.bytes) T(arguments...), slot.made = true;
+    return slot.value();
   }
 
  private:
-  Buffer<T*> slots_;
+  // Whole cache lines, so that no two threads write to one.
+  struct alignas(kCacheLine) Slot {
+    alignas(kCacheLine) char bytes[sizeof(T)];
+    bool made;
+
+    T& value() { return *std::launder(reinterpret_cast<T*>(bytes)); }
+  };
+
+  Buffer<Slot> slots_;
   int threads_;
 };
 

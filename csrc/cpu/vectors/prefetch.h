@@ -8,6 +8,13 @@ namespace lateops::LATEOPS_ISA {
 
 constexpr int kCacheLine = 64;
 
+template <class T>
+LATEOPS_INLINE void prefetch_all(const T* first, int count) {
+  const uintptr_t end = reinterpret_cast<uintptr_t>(first + count);
+  for (uintptr_t at = reinterpret_cast<uintptr_t>(first) & -kCacheLine; at < end; at += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(at));
+}
+
 struct Prefetch {
   const char* next = nullptr;
   int64_t step = 0;  // in bytes; what a step does not cover in `Lines` is skipped

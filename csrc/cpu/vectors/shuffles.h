@@ -45,6 +45,43 @@ LATEOPS_INLINE T sum_runs(const T* vectors) {
                           sum_runs<kHalf, Given - kHalf>(vectors + kHalf));
 }
 
+// Up to 16 floats, looked up by shuffles.
+template <int Entries>
+struct Lookup {
+  static constexpr int kVectors = whole_vectors(Entries);
+  Vec entries[kVectors];  // repeated, if they are fewer than the lanes
+
+  explicit Lookup(const float* from) {
+    for (int n = 0; n < kVectors * kLanes; ++n) entries[n / kLanes][n % kLanes] = from[n % Entries];
+  }
+  LATEOPS_INLINE Lookup times(float factor) const {
+    Lookup scaled = *this;
+    LATEOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) scaled.entries[v] *= factor;
+    return scaled;
+  }
+  // Entry index % Entries, for each lane.
+  LATEOPS_INLINE Vec operator[](Bits index) const {
+#if defined(__AVX512F__)
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), entries[0]);
+#elif defined(__AVX2__)
+    const Vec low = _mm256_permutevar8x32_ps(entries[0], __m256i(index));
+    if constexpr (kVectors == 1) return low;
+    const Vec high = _mm256_permutevar8x32_ps(entries[kVectors - 1], __m256i(index));
+    return _mm256_blendv_ps(low, high, Vec(index << 28));
+#elif defined(__aarch64__)
+    const auto bytes = uint8x16_t(index % Entries * 0x04040404 + 0x03020100);
+    auto part = [&](int v) LATEOPS_INLINED { return uint8x16_t(entries[v]); };
+    if constexpr (kVectors == 1) return Vec(vqtbl1q_u8(part(0), bytes));
+    else return Vec(vqtbl4q_u8(uint8x16x4_t{{part(0), part(1), part(2), part(3)}}, bytes));
+#else
+    const float* all = reinterpret_cast<const float*>(entries);
+    index %= Entries;
+    return Vec{all[index[0]], all[index[1]], all[index[2]], all[index[3]]};
+#endif
+  }
+};
+
 // A square transpose, as log2(kLanes) perfect shuffles.
 LATEOPS_INLINE void transpose(Vec (&rows)[kLanes]) {
   LATEOPS_UNROLL

@@ -33,6 +33,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Octets = uint8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -72,32 +74,39 @@ LATEOPS_INLINE Ints lane_numbers() {
 // The first `bytes` of a T, then zeros. Nothing past them is read.
 template <class T = Vec>
 LATEOPS_INLINE T load_part(const void* from, int bytes) {
-#ifdef __AVX512F__
-  const __m512i part = _mm512_maskz_loadu_epi8(bytes < 64 ? (1ull << bytes) - 1 : ~0ull, from);
-  return load<T>(&part);
-#else
-#ifdef __AVX2__
-  if (bytes % 4 == 0) {
-    const auto* words = static_cast<const float*>(from);
-    const __m256 part = _mm256_maskload_ps(words, __m256i(lane_numbers() < bytes / 4));
+  if constexpr (sizeof(T) <= sizeof(Vec)) {
+#if defined(__AVX512F__)
+    const __m512i part = _mm512_maskz_loadu_epi8(bytes < 64 ? (1ull << bytes) - 1 : ~0ull, from);
     return load<T>(&part);
-  }
+#elif defined(__AVX2__)
+    if (bytes % 4 == 0) {
+      const auto* words = static_cast<const float*>(from);
+      const __m256 part = _mm256_maskload_ps(words, __m256i(lane_numbers() < bytes / 4));
+      return load<T>(&part);
+    }
 #endif
+  }
   T value{};
   std::memcpy(&value, from, bytes);
   return value;
-#endif
+}
+
+// A whole T, unless fewer bytes are `left`.
+template <class T = Vec>
+LATEOPS_INLINE T load_up_to(const void* from, int left) {
+  return left < int(sizeof(T)) ? load_part<T>(from, left) : load<T>(from);
 }
 
 template <class T>
 LATEOPS_INLINE void store_part(void* to, T value, int bytes) {
 #ifdef __AVX512F__
-  __m512i whole{};
-  store(&whole, value);
-  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, whole);
-#else
-  std::memcpy(to, &value, bytes);
+  if constexpr (sizeof(T) <= sizeof(Vec)) {
+    __m512i whole{};
+    store(&whole, value);
+    return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, whole);
+  }
 #endif
+  std::memcpy(to, &value, bytes);
 }
 
 LATEOPS_INLINE Vec splat(float x) { return x - Vec{}; }

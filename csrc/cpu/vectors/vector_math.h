@@ -6,7 +6,7 @@
 namespace lateops::LATEOPS_ISA {
 
 // Far-off kernels give subnormal slopes, on which x86 chips are up to a hundred times slower.
-struct FlushSubnormals {
+struct [[maybe_unused]] FlushSubnormals {
 #ifdef __SSE2__
   const unsigned before = _mm_getcsr();
   FlushSubnormals() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }

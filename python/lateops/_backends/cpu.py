@@ -1,21 +1,21 @@
 """The native CPU backend: csrc/cpu, on torch's thread pool."""
 
-import ctypes
 import importlib
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
+from lateops._backends import cpu_pool
+from lateops._backends.gradients import PairsByDocument, with_kernel_gradients
 from lateops._backends.native import pack_gradients, pack_problem
-from lateops._core.codecs import LOW_FIRST_BITS
-from lateops._core.folds import Backward
+from lateops._core.contents import check_contents, check_rows
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
-CHECKS_CONTENTS = False
+CHECKS_CONTENTS = True
+_NO_PAIRS = PairsByDocument()  # the kernels find each document's pairs themselves
 MISSING: str | None = None
 INSTRUCTION_SETS: dict[str, Any] = {}  # those this chip runs, best first
 try:
@@ -30,9 +30,10 @@ if not MISSING:
         raise ValueError(
             f"LATEOPS_CPU must be in {list(INSTRUCTION_SETS)}, got {instruction_set!r}"
         )
-    THREAD_POOL = ctypes.cast(
-        ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p
-    ).value
+    THREAD_POOL = cpu_pool.find_pool()
+    cpu_pool.survive_forks()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_module.find_main_thread)
 
 
 def declines(problem: Problem) -> str | None:
@@ -42,31 +43,37 @@ def declines(problem: Problem) -> str | None:
 
 def reads(side: Side, problem: Problem) -> bool:
     rows = side.rows
-    is_addressed = type(rows) is not TableRows or rows.addresses is not None
-    return is_addressed and side.codec in (problem.product, LOW_FIRST_BITS)
+    return type(rows) is not TableRows or rows.addresses is not None
 
 
 def forward(problem: Problem, results: Results) -> None:
-    q = problem.q
-    if q.mask is not None or q.rows.offsets is not None:  # the kernels only visit real tokens
-        if results.token_values is not None:
-            results.token_values.zero_()
-        if results.winners is not None:
-            results.winners.fill_(-1)
     packed = pack_problem(problem, results)
-    INSTRUCTION_SETS[instruction_set].forward(packed, THREAD_POOL, torch.get_num_threads())
+    if not INSTRUCTION_SETS[instruction_set].forward(packed, THREAD_POOL, torch.get_num_threads()):
+        _explain_fault(problem)
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    out = allocate_gradients(problem, wanted, _huge)
-    gathers = problem.fold.backward is Backward.SPARSE and (wanted.d or wanted.d_weight)
-    pairs = pairs_by_document(problem, gathers)
+    q, d = problem.q, problem.d
+    out = Gradients(
+        q=_fresh(q.values) if wanted.q else None,
+        q_weight=_fresh(q.weight) if wanted.q_weight else None,
+        d=_fresh(d.values) if wanted.d else None,
+        d_weight=_fresh(d.weight) if wanted.d_weight else None,
+    )
     kernels = upstream.new_empty(2, problem.fold.width) if wanted.mu or wanted.sigma else None
-    packed = pack_problem(problem, saved), pack_gradients(upstream, pairs, out, kernels)
-    INSTRUCTION_SETS[instruction_set].backward(*packed, THREAD_POOL, torch.get_num_threads())
+    packed = pack_problem(problem, saved), pack_gradients(upstream, _NO_PAIRS, out, kernels)
+    if not INSTRUCTION_SETS[instruction_set].backward(
+        *packed, THREAD_POOL, torch.get_num_threads()
+    ):
+        _explain_fault(problem)
     return with_kernel_gradients(out, kernels, wanted)
 
 
-def _huge(fresh: Tensor) -> Tensor:
-    _module.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
-    return fresh
+def _fresh(like: Any) -> Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
+def _explain_fault(problem: Problem) -> NoReturn:
+    check_contents(problem)
+    check_rows("d", problem.d.rows)  # their gradient needs the offsets of all
+    raise RuntimeError("candidates, offsets or sigma changed while lateops was reading them")
