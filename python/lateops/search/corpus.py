@@ -150,10 +150,17 @@ class Corpus:
         return cls._on(Store(storage.load(Path(path), verify), _resolved(device)), progress)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, without the removed documents. `load` has an example.
+        """Writes one safetensors file, without the removed documents.
 
         Args:
             path: The file. An earlier one is only replaced once the new one is whole and on disk.
+
+        Example:
+            >>> import os, tempfile, torch, lateops
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> lateops.Corpus(torch.randn(2, 5, 8)).save(f"{folder.name}/corpus.safetensors")
+            >>> os.listdir(folder.name)
+            ['corpus.safetensors']
         """
         with durable.saving(Path(path)) as file:
             storage.write(file, self._store.state)

@@ -54,12 +54,12 @@ def saving(path: Path) -> Iterator[IO[bytes]]:
     hidden = f".lateops-{checksum_of(path.name)}"  # short, however long the name is
     lock_path = path.with_name(f"{hidden}.lock")
     path.parent.stat()  # or the lock would make a folder that was mistyped
-    try:
-        with lock(lock_path):
+    with lock(lock_path):
+        try:
             for left in path.parent.glob(f"{hidden}-*"):
                 left.unlink(missing_ok=True)
             with replacing(path, path.with_name(f"{hidden}-{uuid.uuid4().hex}")) as file:
                 yield file
-    finally:
-        with suppress(OSError):
-            lock_path.unlink()
+        finally:
+            with suppress(OSError):  # on Windows the lock deletes its own file
+                lock_path.unlink()

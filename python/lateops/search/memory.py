@@ -1,7 +1,9 @@
 """Where a corpus keeps its state. This store is in memory, and `Folder` is the durable one."""
 
+import ctypes
 import math
 import mmap
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +21,16 @@ from lateops.search.tables import Tables
 
 CPU = torch.device("cpu")
 _OWN_PAGES_BYTES = 1 << 16
+
+
+def trim_heap() -> None:
+    """Gives the heap's free pages back to the system.
+
+    In glibc a small tensor that outlives a large temporary keeps its hole from being used again, so
+    a long build would otherwise grow by a temporary for each batch.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Store:

@@ -20,7 +20,7 @@ from lateops.search.tables import Part, Tables
 GROWTH = 8
 SMALLEST_SIZE = 256  # in tokens; copying so few costs less than searching one more segment
 MOST_REMOVED = 1 / 3  # of a segment's documents, before it is rewritten without them
-RESIDENT_BYTES = 1 << 27  # of mapped files, while they are merged
+RESIDENT_BYTES = 1 << 26  # of mapped files, while they are merged
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,7 +124,7 @@ class State:
     def _warn_of_other_kind(self, name: str, first: Any) -> None:
         if first not in (None, ABSENT) and isinstance(first, str) != self.has_strings:
             kind = "strings" if self.has_strings else "integers"
-            warnings.warn(f"{name} names no document: the corpus's ids are {kind}", stacklevel=5)
+            warnings.warn(f"{name} names no document: the corpus's ids are {kind}", stacklevel=1)
 
 
 def _distinct(positions: np.ndarray) -> np.ndarray:

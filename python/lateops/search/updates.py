@@ -12,11 +12,12 @@ from lateops.search.batches import Batch
 from lateops.search.encoding import encode
 from lateops.search.ids import indexed
 from lateops.search.intake import Intake, require_distinct
-from lateops.search.memory import Store
+from lateops.search.memory import Store, trim_heap
 from lateops.search.segments import MOST_REMOVED, Segment, merge, neighbours_to_merge
 from lateops.search.state import State
 
-MOST_PIECES = 256  # that wait in the heap, however small
+MOST_PIECES = 32  # that wait in the heap, however small
+PIECES_PER_TRIM = 16  # after which the temporaries' pages have to be mapped again
 MOST_SPILLS = 32  # of one size, which bounds the files that are open
 
 
@@ -51,7 +52,8 @@ def _encoded(intake: Intake, batches: Iterable[Batch], bar: Any) -> list[Segment
     pieces: list[Segment] = []
     levels: list[list[Segment]] = []  # spills of pieces, spills of those, and so on
     in_heap = 0
-    for tables in encode(_drained(first, sides), intake.encoding, earlier, bar.show_training):
+    encoded = encode(_drained(first, sides), intake.encoding, earlier, bar.show_training)
+    for number, tables in enumerate(encoded, 1):
         if len(tables):
             pieces.append(Segment(tables, indexed(intake.take_ids(len(tables)))))
             bar.update(len(tables))
@@ -59,6 +61,8 @@ def _encoded(intake: Intake, batches: Iterable[Batch], bar: Any) -> list[Segment
         if in_heap >= store.spill_bytes or len(pieces) >= MOST_PIECES:
             _spill(store, intake.state, pieces, levels)
             in_heap = 0
+        if number % PIECES_PER_TRIM == 0:
+            trim_heap()
     return [segment for level in (*reversed(levels), pieces) for segment in level]
 
 
