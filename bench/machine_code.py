@@ -107,6 +107,11 @@ class Function(NamedTuple):
         ]
         return _nest(self.code, spans)
 
+    def main_loop(self) -> Counts:
+        """Each pass of the loop with most multiply-adds."""
+        passes = [count(loop.always) for loop in self.loops().nested()]
+        return max(passes, key=lambda found: (found.multiply_adds, -found.instructions))
+
 
 def _nest(code: list[Instruction], spans: list[tuple[int, int]]) -> Loop:
     inner, taken = [], set[int]()
@@ -140,7 +145,7 @@ def _working_path(code: list[Instruction]) -> set[int]:
     return path
 
 
-def _cuobjdump(binary: Path, *options: str) -> str:
+def cuobjdump(binary: Path, *options: str) -> str:
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     environment = {"PATH": str(tool.parent)}  # where it finds nvdisasm
     command = [str(tool), *options, str(binary)]
@@ -151,10 +156,10 @@ def _cuobjdump(binary: Path, *options: str) -> str:
 
 def read_file(binary: Path, *options: str) -> list[Function]:
     """The functions of a cubin or a library. The options are cuobjdump's."""
-    text = _cuobjdump(binary, "-res-usage", *options)
+    text = cuobjdump(binary, "-res-usage", *options)
     usage = {n: (int(r), int(s)) for n, r, s in re.findall(r"(\w+):\s+REG:(\d+) STACK:(\d+)", text)}
     functions = []
-    for listing in _cuobjdump(binary, "-sass", *options).split("Function : ")[1:]:
+    for listing in cuobjdump(binary, "-sass", *options).split("Function : ")[1:]:
         name, lines = listing.split()[0], _LINE.findall(listing)
         code = [Instruction(int(at, 16), bool(p), op, rest) for at, p, op, rest in lines]
         functions.append(Function(name, *usage[name], [i for i in code if i.opcode != "NOP"]))

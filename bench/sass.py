@@ -93,8 +93,7 @@ def rows(loop: Loop, name: str, depth: int = 0) -> Iterator[str]:
 
 def bytes_from_l2(function: Function, args: argparse.Namespace) -> float | None:
     """What the main loop loads for the whole call, if no tile has unused rows or columns."""
-    passes = [count(loop.always) for loop in function.loops().nested()]
-    main = max(passes, key=lambda found: (found.multiply_adds, -found.instructions))
+    main = function.main_loop()
     if not main.multiply_adds:
         return None
     repeats = 3 if any("TF32" in each.opcode for each in function.code if each.is_matrix) else 1

@@ -11,6 +11,10 @@
 namespace lateops::cuda {
 
 constexpr int kGradientSlabs = 4, kGradientDepth = kGradientSlabs * kSlabDepth;
+static_assert(Narrow::kColumns == 4, "slopes are computed in blocks of four by four");
+static_assert(kSlabDepth == 16 * kWarps, "each warp sums 16 of a slab's columns");
+static_assert(kTileRows == kSlabDepth, "a row of slopes fills one row of a slab");
+static_assert(Counts::kParameters * kMostKernels <= kThreads, "a thread sums each parameter");
 
 struct DenseArguments {
   Problem p;
@@ -116,12 +120,12 @@ LATEOPS_DEVICE void store_slopes(const DenseArguments& a, const Fold& fold,
 }
 
 // The pipeline's stages, two slabs of slopes, the held rows, and each warp's parameter sums.
-LATEOPS_INLINE int dense_shared_bytes(const Problem& p) {
-  return kPipelineBytes + (2 + slab_count(p.dim)) * Narrow::kSlabBytes +
-         kWarps * 2 * p.width * sizeof(float);
+LATEOPS_INLINE constexpr int dense_shared_bytes(int64_t dim, int64_t width) {
+  return kPipelineBytes + (2 + slab_count(dim)) * Narrow::kSlabBytes +
+         kWarps * 2 * width * sizeof(float);
 }
 
-template <class Element, class Fold, bool OwnsQuery>
+template <class Element, class Fold, bool OwnsQuery, bool Normalize>
 LATEOPS_KERNEL(kThreads, 2)
 dense_kernel(const DenseArguments a) {
   const Problem& p = a.p;
@@ -150,8 +154,8 @@ dense_kernel(const DenseArguments a) {
   DenseVisits<OwnsQuery> visits(a, id, slice);
   if (!real_rows) visits.count = 0;
   const int slabs = a.sums ? smaller(kGradientSlabs, slab_count(p.dim) - first_slab) : 0;
-  HeldRows<Element, Narrow> held(held_memory, a.format, own.first_row(), p.normalize, [&](int r) {
-    return real_rows >> r & 1 ? own.row(item, first_row + r) : nullptr;
+  HeldRows<Element, Narrow, Normalize> held(held_memory, a.format, [&](int r) {
+    return Source{own.row(item, first_row + r), bool(real_rows >> r & 1)};
   });
   Pipeline<DenseVisits<OwnsQuery>> pipeline(other, visits, a.format, shared_memory(), first_slab,
                                             slabs);
@@ -203,6 +207,7 @@ dense_finish_kernel(const DenseArguments a) {
   finish_row<Element>(
       a.p, a.format, side, item, position, 1, OwnsQuery ? a.g.q() : a.g.d(), [&](int column) {
         Four total{};
+        LATEOPS_KEEP_LOOP
         for (int slice = 0; slice < a.slices; ++slice) {
           const float* sums = a.sums + (slice * side.tokens + item.first_token + position) * stride;
           add_scaled(total, 1, aligned<Four>(sums + column));

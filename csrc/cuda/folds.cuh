@@ -1,6 +1,7 @@
 // How tiles of similarities are reduced. Each thread folds its own columns in registers, and lanes
 // only meet at a document's end. A fold has:
 //   Partial                 the result for one row and one k over some of its columns
+//   hold                    stores a query token's settings, given its number or -1
 //   start, update, publish  build the partials; thread 4g + t publishes those of its tth row
 //   merge, value, term      combine partials, in any order; the result; what it adds to the score
 //   slopes                  for the dense backward: replaces similarities by their gradients
@@ -20,14 +21,23 @@ LATEOPS_DEVICE P& own_partial(P* partials, int k) {
   return partials[k * kThreads + thread_index()];
 }
 
+// What a fold has unless it says otherwise.
+struct FoldDefaults {
+  static constexpr bool kHasWinner = false, kScoresEmptyDocuments = false, kOnlyCosines = false;
+  static constexpr int kParameters = 0;   // with gradients, for each k
+  static constexpr int kRowSettings = 0;  // floats in shared memory, for each query token
+
+  LATEOPS_DEVICE void hold(int64_t, float*) const {}
+  LATEOPS_DEVICE float term(float value) const { return value; }
+};
+
 // The common part of the folds that have one value, and keep it in registers.
 template <class Derived>
-struct RegisterFold {
-  static constexpr bool kHasWinner = false, kScoresEmptyDocuments = false;
-  static constexpr int kParameters = 0;
+struct RegisterFold : FoldDefaults {
   using Partial = TwoFloats;
   Partial rows[4];
 
+  static LATEOPS_DEVICE int width(const Problem&) { return 1; }
   LATEOPS_DEVICE void start(Partial*) {
     LATEOPS_UNROLL
     for (Partial& row : rows) row = Derived::nothing();
@@ -36,7 +46,6 @@ struct RegisterFold {
     own_partial(partials, 0) = scatter_over_quad(
         rows, [&](Partial a, Partial b) { return static_cast<const Derived*>(this)->merge(a, b); });
   }
-  LATEOPS_DEVICE float term(float value) const { return value; }
 };
 
 // A partial is the best similarity, and its position, which a float holds exactly.
@@ -48,7 +57,7 @@ struct Max : RegisterFold<Max<WithWinner>> {
   LATEOPS_DEVICE explicit Max(const Problem&) {}
   static LATEOPS_DEVICE Partial nothing() { return {minus_infinity(), kNoWinner}; }
   template <class S>
-  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial*) {
+  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial*, const float*) {
     const float first_position = tile.at + S::column(0);
     LATEOPS_UNROLL
     for (int r = 0; r < 4; ++r) {
@@ -87,7 +96,7 @@ struct LogSumExp : RegisterFold<LogSumExp> {
       : temperature(p.temperature), scale(kLog2e * fast_reciprocal(temperature)) {}
   static LATEOPS_DEVICE Partial nothing() { return {-kLargest, 0}; }
   template <class S>
-  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial*) {
+  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial*, const float*) {
     LATEOPS_UNROLL
     for (int r = 0; r < 4; ++r) {
       float best = rows[r].first;
@@ -119,17 +128,65 @@ struct LogSumExp : RegisterFold<LogSumExp> {
   }
 };
 
-// K sums for four rows would not fit the registers, so each tile's are added to shared memory.
-struct Counts {
-  static constexpr bool kHasWinner = false, kScoresEmptyDocuments = true;
-  static constexpr int kParameters = 2;
-  const float *mu, *sigma;
-  const int kernels;
-  const float shift, floor;
-
+// The common part of the folds whose values are sums over the columns. So many sums for four rows
+// would not fit the registers, so each tile's are added to shared memory.
+struct SumFold : FoldDefaults {
   struct Partial {
     float sum;
   };
+  const int sums_per_row;
+
+  LATEOPS_DEVICE explicit SumFold(const Problem& p) : sums_per_row(p.width) {}
+  static LATEOPS_DEVICE int width(const Problem& p) { return p.width; }
+  LATEOPS_DEVICE void start(Partial* partials) const {
+    LATEOPS_KEEP_LOOP
+    for (int k = 0; k < sums_per_row; ++k) own_partial(partials, k) = {};
+  }
+  LATEOPS_DEVICE void publish(Partial*) const {}
+  LATEOPS_DEVICE Partial merge(Partial a, Partial b) const { return {a.sum + b.sum}; }
+
+  // Adds addend(r, s) of each similarity s in the thread's rth row to that row's kth sum.
+  template <class S, class Addend>
+  LATEOPS_DEVICE void add(const Similarities<S>& tile, Partial* partials, int k,
+                          Addend addend) const {
+    Partial sums[4] = {};
+    LATEOPS_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      LATEOPS_UNROLL
+      for (float s : tile.s[r]) sums[r].sum += addend(r, s);
+    }
+    own_partial(partials, k).sum +=
+        scatter_over_quad(sums, [&](Partial a, Partial b) { return merge(a, b); }).sum;
+  }
+};
+
+// How many similarities exceed each of the query token's thresholds. A float holds any count.
+struct Above : SumFold {
+  static constexpr int kRowSettings = kThresholds;
+  const float* thresholds;
+
+  LATEOPS_DEVICE explicit Above(const Problem& p) : SumFold(p), thresholds(p.thresholds) {}
+  LATEOPS_DEVICE void hold(int64_t token, float* own) const {
+    for (int k = 0; k < kThresholds; ++k)
+      own[k] = token < 0 ? 0 : thresholds[token * kThresholds + k];
+  }
+  template <class S>
+  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial* partials,
+                             const float* held) const {
+    LATEOPS_KEEP_LOOP
+    for (int k = 0; k < kThresholds; ++k)
+      add(tile, partials, k,
+          [&](int r, float s) { return float(s > held[S::row(r) * kThresholds + k]); });
+  }
+  LATEOPS_DEVICE float value(Partial total, int) const { return total.sum; }
+};
+
+struct Counts : SumFold {
+  static constexpr bool kScoresEmptyDocuments = true, kOnlyCosines = true;
+  static constexpr int kParameters = 2;
+  const float *mu, *sigma;
+  const float shift, floor;
+
   struct Kernel {
     float centre, inverse_width, steepness;
     LATEOPS_DEVICE float height(float distance) const {
@@ -138,30 +195,19 @@ struct Counts {
   };
 
   LATEOPS_DEVICE explicit Counts(const Problem& p)
-      : mu(p.mu), sigma(p.sigma), kernels(p.width), shift(p.shift), floor(p.floor) {}
+      : SumFold(p), mu(p.mu), sigma(p.sigma), shift(p.shift), floor(p.floor) {}
   LATEOPS_DEVICE Kernel kernel(int k) const {
     const float inverse = fast_reciprocal(sigma[k]);
     return {mu[k], inverse, fminf(fmaxf(inverse * inverse * (0.5f * kLog2e), 1e-30f), kLargest)};
   }
-  LATEOPS_DEVICE void start(Partial* partials) const {
-    for (int k = 0; k < kernels; ++k) own_partial(partials, k) = {};
-  }
   template <class S>
-  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial* partials) const {
-    for (int k = 0; k < kernels; ++k) {
+  LATEOPS_DEVICE void update(const Similarities<S>& tile, Partial* partials, const float*) const {
+    LATEOPS_KEEP_LOOP
+    for (int k = 0; k < sums_per_row; ++k) {
       const Kernel bump = kernel(k);
-      Partial sums[4] = {};
-      LATEOPS_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        LATEOPS_UNROLL
-        for (float s : tile.s[r]) sums[r].sum += bump.height(s - bump.centre);
-      }
-      own_partial(partials, k).sum +=
-          scatter_over_quad(sums, [&](Partial a, Partial b) { return merge(a, b); }).sum;
+      add(tile, partials, k, [&](int, float s) { return bump.height(s - bump.centre); });
     }
   }
-  LATEOPS_DEVICE void publish(Partial*) const {}
-  LATEOPS_DEVICE Partial merge(Partial a, Partial b) const { return {a.sum + b.sum}; }
   LATEOPS_DEVICE float value(Partial total, int k) const {
     return sigma[k] > 0 ? total.sum : not_a_number();
   }
@@ -170,7 +216,9 @@ struct Counts {
   }
   // `parameters`, if not null, is this warp's [2, K] sums for mu and sigma.
   LATEOPS_DEVICE void slopes(float (&s)[4][4], const Upstream& upstream, float* parameters) const {
+    const int kernels = sums_per_row;
     float sums[4][4] = {};
+    LATEOPS_KEEP_LOOP
     for (int k = 0; k < kernels; ++k) {
       const Kernel bump = kernel(k);
       float by_mu = 0, by_sigma = 0;

@@ -27,22 +27,24 @@ struct ForwardMemory {
   char *stages, *held;
   const char** rows;
   Partial* partials;
-  float* terms;
+  float *terms, *row_settings;
 
-  static LATEOPS_INLINE int bytes(const Problem& p) {
-    return kPipelineBytes + slab_count(p.dim) * S::kSlabBytes + S::kRows * sizeof(char*) +
-           p.width * (kThreads * sizeof(Partial) + S::kRows * sizeof(float));
+  static LATEOPS_INLINE constexpr int bytes(int64_t dim, int64_t width) {
+    return kPipelineBytes + slab_count(dim) * S::kSlabBytes + S::kRows * sizeof(char*) +
+           width * (kThreads * sizeof(Partial) + S::kRows * sizeof(float)) +
+           Fold::kRowSettings * S::kRows * sizeof(float);
   }
   LATEOPS_DEVICE explicit ForwardMemory(const Problem& p)
       : stages(shared_memory()), held(stages + kPipelineBytes),
         rows(reinterpret_cast<const char**>(held + slab_count(p.dim) * S::kSlabBytes)),
         partials(reinterpret_cast<Partial*>(rows + S::kRows)),
-        terms(reinterpret_cast<float*>(partials + p.width * kThreads)) {}
+        terms(reinterpret_cast<float*>(partials + p.width * kThreads)),
+        row_settings(terms + p.width * S::kRows) {}
 };
 
 // The row of the query tile that this thread finishes.
 struct QueryRow {
-  int64_t first_query, query;
+  int64_t first_query, query, token;
   int position;
   bool has_entry, real, valid;
   float weight;
@@ -56,6 +58,7 @@ struct QueryRow {
     const bool listed = member < a.queries_per_tile && query < q.count;
     const Item item = q.item(listed ? query : -1);
     has_entry = listed && position < q.length, real = q.is_real(item, position), valid = item.valid;
+    token = item.first_token + position;
     weight = real ? q.weight_of(item, position) : 0;
     data = real ? q.row(item, position) : nullptr;
   }
@@ -79,10 +82,11 @@ LATEOPS_DEVICE void write_results(const ForwardArguments& a, const Fold& fold, c
                                   int turn, int64_t slot, const Item& document, int first_real,
                                   float* terms, Total total) {
   const Problem& p = a.p;
-  const int width = p.width;
+  const int width = Fold::width(p);
   const bool has_values = first_real != kNoWinner || Fold::kScoresEmptyDocuments;
   const bool counted = row.real && has_values;
   const int64_t entry = (row.query * p.slots + slot) * p.q.length + row.position;
+  LATEOPS_KEEP_LOOP
   for (int k = 0; k < width && thread_index() < S::kRows; ++k) {
     const auto partial = total(k);
     float value = counted ? fold.value(partial, k) : 0;
@@ -103,6 +107,7 @@ LATEOPS_DEVICE void write_results(const ForwardArguments& a, const Fold& fold, c
   for (int n = warp(); p.scores && n < queries * width; n += kWarps) {
     const int member = n / width, k = n % width;
     float sum = 0;
+    LATEOPS_KEEP_LOOP
     for (int i = lane(); i < a.span; i += 32) sum += terms[k * S::kRows + member * a.span + i];
     sum = sum_across<32>(sum);
     if (lane() != 0) continue;
@@ -124,7 +129,7 @@ LATEOPS_DEVICE auto& stored_partial(const ForwardArguments& a, int64_t part, int
   return static_cast<typename Fold::Partial*>(a.part_partials)[n];
 }
 
-template <class Element, class S, class Fold>
+template <class Element, class S, class Fold, bool Normalize>
 LATEOPS_KERNEL(kThreads, S::kResidentBlocks)
 forward_kernel(const ForwardArguments a) {
   const Problem& p = a.p;
@@ -148,10 +153,15 @@ forward_kernel(const ForwardArguments a) {
 
   for (int turn = 0; turn < a.turns; ++turn) {
     const QueryRow row(a, group, turn, S::kRows);
-    if (thread_index() < S::kRows) memory.rows[thread_index()] = row.data;
+    if (thread_index() < S::kRows) {
+      memory.rows[thread_index()] = row.data;
+      fold.hold(row.real ? row.token : -1,
+                memory.row_settings + thread_index() * Fold::kRowSettings);
+    }
     sync_block();
-    HeldRows<Element, S> held(memory.held, a.format, p.q.first_row(), p.normalize,
-                              [&](int r) { return memory.rows[r]; });
+    HeldRows<Element, S, Normalize> held(memory.held, a.format, [&](int r) {
+      return Source{memory.rows[r] ? memory.rows[r] : p.q.first_row(), memory.rows[r] != nullptr};
+    });
     Pipeline<DocumentVisits> pipeline(p.d, visits, a.format, memory.stages);
     held.await();
 
@@ -161,7 +171,7 @@ forward_kernel(const ForwardArguments a) {
       fold.start(memory.partials);
       held.for_each_tile(pipeline, p.d, document, [&](const Similarities<S>& tile) {
         first_real = smaller(first_real, tile.at + lowest_bit(tile.real_columns));
-        fold.update(tile, memory.partials);
+        fold.update(tile, memory.partials, memory.row_settings);
       });
       fold.publish(memory.partials);
       sync_block();  // the partials are complete, and the last document's terms have been summed
@@ -171,7 +181,8 @@ forward_kernel(const ForwardArguments a) {
         continue;
       }
       const int64_t stored = first_part(a, group, first_slot + n, turn) + part;
-      for (int k = 0; k < p.width && thread_index() < S::kRows; ++k)
+      LATEOPS_KEEP_LOOP
+      for (int k = 0; k < Fold::width(p) && thread_index() < S::kRows; ++k)
         stored_partial<S, Fold>(a, stored, k) = total(k);
       if (thread_index() == 0) a.part_first_reals[stored] = first_real;
       sync_block();
@@ -189,11 +200,13 @@ merge_kernel(const ForwardArguments a) {
   for (int turn = 0; turn < a.turns; ++turn) {
     const int64_t first = first_part(a, group, slot, turn);
     int first_real = kNoWinner;
+    LATEOPS_KEEP_LOOP
     for (int part = 0; part < a.parts; ++part)
       first_real = smaller(first_real, a.part_first_reals[first + part]);
     write_results<S>(a, fold, QueryRow(a, group, turn, S::kRows), turn, slot, document, first_real,
                      reinterpret_cast<float*>(shared_memory()), [&](int k) {
                        auto merged = stored_partial<S, Fold>(a, first, k);
+                       LATEOPS_KEEP_LOOP
                        for (int part = 1; part < a.parts; ++part)
                          merged = fold.merge(merged, stored_partial<S, Fold>(a, first + part, k));
                        return merged;

@@ -12,16 +12,22 @@ namespace lateops::cuda {
 // Queries stay in shared memory at their full depth, and tensor cores truncate a running sum.
 constexpr int kMaxDim = 512;
 
+// The device must be the current one.
 struct Place {
-  int device;
   uintptr_t stream;
+  int multiprocessors;
   // Scratch memory from torch, which stays valid for all work that the call queues.
   std::function<uintptr_t(size_t bytes)> allocate;
 };
 
-// Throws if the driver is too old, or the module has no code for the device.
-void require_device(int device);
-void forward(const Problem&, const Place&);
-void backward(const Problem&, const Gradients&, const Place&);
+struct Tile {
+  int rows;      // the most query tokens that a forward block may hold
+  int programs;  // blocks to aim for on each multiprocessor
+};
+
+// Throws if the driver is too old, or the module has no code for the current device.
+void require_device();
+void forward(const Problem&, Tile, const Place&);
+void backward(const Problem&, const Gradients&, Tile, const Place&);
 
 }  // namespace lateops::cuda

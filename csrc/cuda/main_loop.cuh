@@ -14,6 +14,9 @@ struct Shape {
   static constexpr int kResidentBlocks = WarpsDown == 1 ? 4 : 2;  // which bounds the registers
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
+  static_assert(kWarps % WarpsDown == 0 && kRows <= kThreads, "one thread finishes each row");
+  static_assert(kWarpColumns % 16 == 0, "ldmatrix brings the columns of two fragments");
+
   static LATEOPS_DEVICE int first_row() { return warp() % WarpsDown * 32; }
   static LATEOPS_DEVICE int first_column() { return warp() / WarpsDown * kWarpColumns; }
   static LATEOPS_DEVICE int row(int r) { return first_row() + 8 * r + quad(); }
@@ -34,21 +37,22 @@ struct Similarities {
 };
 
 template <class Element>
-LATEOPS_DEVICE float squares(uint32_t word) {
+LATEOPS_DEVICE void add_squares(float& sum, uint32_t word) {
   const float low = decode(Element{}, word), high = decode(Element{}, word >> 16);
-  return low * low + high * high;
+  sum = fmaf(high, high, fmaf(low, low, sum));
 }
 
-template <class Element, class S>
+template <class Element, class S, bool Normalize>
 class HeldRows {
  public:
-  // row_at(r) is null for a row of zeros. The whole block calls it.
-  template <class RowAt>
-  LATEOPS_DEVICE HeldRows(char* memory, RowFormat format, const char* anywhere, bool normalize,
-                          RowAt row_at)
-      : memory_(memory), dim_(format.dim), normalize_(normalize) {
+  // source(r) gives row r. The whole block calls it.
+  template <class SourceOf>
+  LATEOPS_DEVICE HeldRows(char* memory, RowFormat format, SourceOf source)
+      : memory_(memory), dim_(format.dim) {
+    LATEOPS_KEEP_LOOP
     for (int n = 0; n < slab_count(dim_); ++n)
-      fill_slab<S::kRows>(memory + n * S::kSlabBytes, n, format, anywhere, row_at);
+      fill_slab<S::kRows>(memory + n * S::kSlabBytes, n, format,
+                          [&](int turn) { return source(first_own_row() + turn * kRowsAtOnce); });
     commit_copies();
   }
 
@@ -57,14 +61,15 @@ class HeldRows {
     wait_for_copies<kStages - 1>();
     sync_block();
     float sums[4] = {};
-    for (int k = 0; normalize_ && k < dim_; k += 16) {
+    LATEOPS_KEEP_LOOP
+    for (int k = 0; Normalize && k < dim_; k += 16) {
       uint32_t a[2][4];
-      load(a, k);
+      load(a, memory_ + k / kSlabDepth * S::kSlabBytes, k % kSlabDepth);
       LATEOPS_UNROLL
-      for (int w = 0; w < 8; ++w) sums[w / 4 * 2 + w % 2] += squares<Element>(a[w / 4][w % 4]);
+      for (int w = 0; w < 8; ++w) add_squares<Element>(sums[w / 4 * 2 + w % 2], a[w / 4][w % 4]);
     }
     LATEOPS_UNROLL
-    for (int r = 0; r < 4; ++r) scales_[r] = normalize_ ? inverse_norm(sum_across<4>(sums[r])) : 1;
+    for (int r = 0; r < 4; ++r) scales_[r] = Normalize ? inverse_norm(sum_across<4>(sums[r])) : 1;
   }
 
   // Calls use(Similarities) for each tile of the stretch that has a real row.
@@ -82,24 +87,27 @@ class HeldRows {
 
  private:
   static constexpr int kFragments = S::kWarpColumns / 8;
+  // With 64 columns' norms to keep, all four steps together would spill registers.
+  static constexpr int kStepsAtOnce = Normalize && kFragments == 8 ? 1 : kSlabDepth / 16;
 
-  // The warp's 32 rows at depths [k, k + 16), as two fragments.
-  LATEOPS_DEVICE void load(uint32_t (&a)[2][4], int k) const {
-    const char* slab = memory_ + k / kSlabDepth * S::kSlabBytes;
+  // The warp's 32 rows at a slab's depths [k, k + 16), as two fragments.
+  static LATEOPS_DEVICE void load(uint32_t (&a)[2][4], const char* slab, int k) {
     LATEOPS_UNROLL
-    for (int m = 0; m < 2; ++m) load_rows(a[m], slab, S::first_row() + 16 * m, k % kSlabDepth);
+    for (int m = 0; m < 2; ++m) load_rows(a[m], slab, S::first_row() + 16 * m, k);
   }
 
   template <class Visits>
   LATEOPS_DEVICE void multiply(Pipeline<Visits>& pipeline, Similarities<S>& tile) const {
     float sums[2][kFragments][4] = {}, column_squares[kFragments] = {};
-    for (int depth = 0; depth < dim_; depth += kSlabDepth) {
+    // Slabs end in zeros, so each is multiplied whole and no branch parts the steps.
+    const char* const end = memory_ + slab_count(dim_) * S::kSlabBytes;
+    LATEOPS_KEEP_LOOP
+    for (const char* held = memory_; held != end; held += S::kSlabBytes) {
       const char* slab = pipeline.next();
-      LATEOPS_UNROLL
+      LATEOPS_UNROLL_BY(kStepsAtOnce)
       for (int k = 0; k < kSlabDepth; k += 16) {
-        if (depth + k >= dim_) break;
         uint32_t a[2][4], b[kFragments / 2][4];
-        load(a, depth + k);
+        load(a, held, k);
         LATEOPS_UNROLL
         for (int n = 0; n < kFragments / 2; ++n) {
           const int row = S::first_column() + 16 * n + lane() % 8 + lane() / 16 * 8;
@@ -111,10 +119,9 @@ class HeldRows {
           mma(Element{}, sums[0][n], a[0], b0, b1);
           mma(Element{}, sums[1][n], a[1], b0, b1);
         }
-        if (!normalize_) continue;
         LATEOPS_UNROLL
-        for (int w = 0; w < 2 * kFragments; ++w)
-          column_squares[w / 2] += squares<Element>(b[w / 4][w % 4]);
+        for (int w = 0; Normalize && w < 2 * kFragments; ++w)
+          add_squares<Element>(column_squares[w / 2], b[w / 4][w % 4]);
       }
     }
     LATEOPS_UNROLL
@@ -123,7 +130,7 @@ class HeldRows {
       LATEOPS_UNROLL
       for (int r = 0; r < 4; ++r) tile.s[r][c] = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
     }
-    if (normalize_) scale(tile, column_squares);
+    if constexpr (Normalize) scale(tile, column_squares);
     if (~tile.real_columns) hide_masked_columns(tile);
   }
 
@@ -154,7 +161,6 @@ class HeldRows {
 
   const char* const memory_;
   const int dim_;
-  const bool normalize_;
   float scales_[4];
 };
 

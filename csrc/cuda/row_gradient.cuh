@@ -15,6 +15,7 @@ LATEOPS_INLINE constexpr int padded_dim(int64_t dim) { return ceil_div<int>(dim,
 // Calls use(first column, its four values), with zeros past the row's end.
 template <class Element, class Use>
 LATEOPS_DEVICE void read_row(const char* row, RowFormat format, Use use) {
+  LATEOPS_KEEP_LOOP
   for (int column = 4 * lane(); column < format.dim; column += 128) {
     uint64_t bits = 0;
     if (format.aligned) bits = aligned<uint64_t>(row + 2 * column);
@@ -71,9 +72,10 @@ LATEOPS_DEVICE void finish_row(const Problem& p, RowFormat format, const Side& s
   }
   if (out.weight && lane() == 0) out.weight[token] = along;
   if (!out.values) return;
-  if (real && p.normalize) {
-    // Below the floor the row was only scaled, so nothing is projected out.
-    const float radial = scale < 1 / kNormFloor ? along * scale : 0;
+  const bool is_below_floor = p.normalize && scale >= 1 / kNormFloor;
+  const bool has_gradient = real && !is_below_floor;
+  if (has_gradient && p.normalize) {
+    const float radial = along * scale;
     read_row<Element>(row, format, [&](int column, const Four& x) {
       Four tangent = sums(column), gradient{};
       add_scaled(tangent, -radial, x);
@@ -82,9 +84,10 @@ LATEOPS_DEVICE void finish_row(const Problem& p, RowFormat format, const Side& s
     });
     return;
   }
+  LATEOPS_KEEP_LOOP
   for (int column = 4 * lane(); column < format.dim; column += 128) {
     Four gradient{};
-    if (real) add_scaled(gradient, weight, sums(column));
+    if (has_gradient) add_scaled(gradient, weight, sums(column));
     write(column, gradient);
   }
 }

@@ -27,25 +27,45 @@ struct RowFormat {
   bool aligned;  // every row starts at, and is, a multiple of 16 bytes
 };
 
-// Starts filling a slab with the nth 64 elements of each row. row_at(r) is null for a row of zeros.
-// `anywhere` is any aligned global address, which a copy of zeros names but does not read.
-template <int Rows, class RowAt>
-LATEOPS_DEVICE void fill_slab(char* slab, int n, RowFormat format, const char* anywhere,
-                              RowAt row_at) {
-  const int piece = thread_index() % 8, first = n * kSlabDepth + piece * 8;
-  LATEOPS_UNROLL
-  for (int turn = 0; turn < Rows * 8 / kThreads; ++turn) {
-    const int row = turn * (kThreads / 8) + thread_index() / 8;
-    const char* from = row_at(row);
-    char* to = slab + piece_offset(row, piece);
-    if (format.aligned) {
-      const bool reads = from && first < format.dim;
-      copy_async(to, reads ? from + 2 * first : anywhere, reads);
-    } else {
-      for (int k = 0; k < 8; ++k)
-        aligned<uint16_t>(to + 2 * k) =
-            from && first + k < format.dim ? aligned<uint16_t>(from + 2 * (first + k)) : 0;
+// Each thread fills one piece in every kRowsAtOnce rows of a slab.
+constexpr int kPieces = kSlabRowBytes / 16, kRowsAtOnce = kThreads / kPieces;
+static_assert(kPieces == 8, "the swizzle spreads eight pieces over the banks");
+static_assert(kRowsAtOnce % 8 == 0, "all of a thread's rows have the same swizzle");
+static_assert(kTileRows == 64, "a tile's real rows are the bits of one uint64_t");
+static_assert(kStages >= 2, "one stage is read while another is filled");
+
+LATEOPS_DEVICE int first_own_row() { return thread_index() / kPieces; }
+
+// A row to copy. One that is not real becomes zeros, and its address is never read.
+struct Source {
+  const char* row;
+  bool real;
+};
+
+// Starts filling a slab with the nth 64 elements of each row. source(turn) gives the row
+// first_own_row() + turn * kRowsAtOnce.
+template <int Rows, class SourceOf>
+LATEOPS_DEVICE void fill_slab(char* slab, int n, RowFormat format, SourceOf source) {
+  static_assert(Rows % kRowsAtOnce == 0);
+  constexpr int kTurns = Rows / kRowsAtOnce, kTurnBytes = kRowsAtOnce * kSlabRowBytes;
+  const int piece = thread_index() % kPieces, first = n * kSlabDepth + piece * 8;
+  char* to = slab + piece_offset(first_own_row(), piece);
+  if (format.aligned) {
+    LATEOPS_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const Source from = source(turn);
+      copy_async(to + turn * kTurnBytes, from.row + 2 * first, from.real && first < format.dim);
     }
+    return;
+  }
+  LATEOPS_KEEP_LOOP
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const Source from = source(turn);
+    const int count = from.real ? format.dim - first : 0;
+    LATEOPS_UNROLL
+    for (int k = 0; k < 8; ++k)
+      aligned<uint16_t>(to + turn * kTurnBytes + 2 * k) =
+          k < count ? aligned<uint16_t>(from.row + 2 * (first + k)) : 0;
   }
 }
 
@@ -76,6 +96,7 @@ class Pipeline {
       : side_(side), visits_(visits), format_(format), stages_(stages),
         slabs_(slab_count(format.dim)), again_from_(again_from), steps_(slabs_ + again),
         step_(steps_) {
+    LATEOPS_KEEP_LOOP
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
   }
 
@@ -84,8 +105,8 @@ class Pipeline {
     wait_for_copies<kStages - 2>();
     sync_block();  // the slab has arrived for all threads, and all are done with the one before
     const int ready = stage_;
-    fetch((ready + kStages - 1) % kStages);
-    stage_ = (ready + 1) % kStages;
+    fetch(ready == 0 ? kStages - 1 : ready - 1);
+    stage_ = ready == kStages - 1 ? 0 : ready + 1;
     return stages_ + ready * kStageBytes;
   }
 
@@ -100,16 +121,18 @@ class Pipeline {
       }
       bits_ = stretch_.real_rows(side_, at_);
     }
+    own_row_ = side_.row(stretch_.item, at_ + first_own_row());
   }
 
   LATEOPS_DEVICE void fetch(int stage) {
     if (step_ == steps_) find_tile();
     if (bits_) {
       const int slab = step_ < slabs_ ? step_ : again_from_ + step_ - slabs_;
-      fill_slab<kTileRows>(
-          stages_ + stage * kStageBytes, slab, format_, side_.first_row(), [&](int row) {
-            return bits_ >> row & 1 ? side_.row(stretch_.item, at_ + row) : nullptr;
-          });
+      const uint64_t own_bits = bits_ >> first_own_row();
+      fill_slab<kTileRows>(stages_ + stage * kStageBytes, slab, format_, [&](int turn) {
+        const int rows_on = turn * kRowsAtOnce;
+        return Source{own_row_ + rows_on * side_.row_stride, bool(own_bits >> rows_on & 1)};
+      });
       ++step_;
     }
     commit_copies();  // even if empty, so that the count in `next` holds to the end
@@ -124,6 +147,7 @@ class Pipeline {
   int64_t visit_ = 0;
   Stretch stretch_{};
   uint64_t bits_ = 0;
+  const char* own_row_ = nullptr;  // the first of the tile's rows that this thread copies
 };
 
 }  // namespace lateops::cuda

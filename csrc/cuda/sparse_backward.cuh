@@ -11,6 +11,10 @@ struct SparseArguments {
   Gradients g;
   RowFormat format;
   int block_rows;  // of a document
+
+  LATEOPS_DEVICE float upstream(int64_t pair, int position) const {
+    return g.upstream[p.per_token ? pair * p.q.length + position : pair];
+  }
 };
 
 // What one lane found: a row to add to one of the block's sums, or with a null row nothing.
@@ -70,8 +74,8 @@ sparse_query_kernel(const SparseArguments a) {
       const Item document = p.d.item(p.document_id(id, slot));
       const int winner = p.winners[pair * p.q.length + position];
       if (winner < document.length)
-        match = {p.d.row(document, winner), a.g.upstream[pair] * p.d.weight_of(document, winner),
-                 warp()};
+        match = {p.d.row(document, winner),
+                 a.upstream(pair, position) * p.d.weight_of(document, winner), warp()};
     }
     sums.add<Element>(match);
   }
@@ -108,8 +112,8 @@ sparse_document_kernel(const SparseArguments a) {
       if (const int position = first + lane(); position < query.length) {
         const int n = p.winners[pair * length + position] - begin;
         if (n >= 0 && n < rows && n % kWarps == warp())
-          match = {p.q.row(query, position), a.g.upstream[pair] * p.q.weight_of(query, position),
-                   n};
+          match = {p.q.row(query, position),
+                   a.upstream(pair, position) * p.q.weight_of(query, position), n};
       }
       sums.add<Element>(match);
     }

@@ -11,6 +11,8 @@
 #define LATEOPS_DEVICE inline
 #define LATEOPS_KERNEL(threads, resident) void
 #define LATEOPS_UNROLL
+#define LATEOPS_UNROLL_BY(passes)
+#define LATEOPS_KEEP_LOOP
 
 namespace lateops::cuda {
 

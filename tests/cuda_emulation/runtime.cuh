@@ -1,5 +1,4 @@
-// Stands in for csrc/cuda/platform/runtime.cuh. The "device" is its number of multiprocessors, and
-// the "stream" a pointer to a count of launches.
+// Stands in for csrc/cuda/platform/runtime.cuh. The "stream" is a pointer to a count of launches.
 #pragma once
 
 #include <stdexcept>
@@ -10,9 +9,7 @@ namespace lateops::cuda {
 
 class Queue {
  public:
-  Queue(int device, uintptr_t stream)
-      : device_(device), launches_(reinterpret_cast<int64_t*>(stream)) {}
-  int multiprocessors() const { return device_; }
+  explicit Queue(uintptr_t stream) : launches_(reinterpret_cast<int64_t*>(stream)) {}
 
   template <class Arguments>
   void require(void (*)(Arguments)) const {}
@@ -31,7 +28,6 @@ class Queue {
   }
 
  private:
-  int device_;
   int64_t* launches_;
 };
 

@@ -36,7 +36,9 @@ def _scratch(_, size):
 
 @contextlib.contextmanager
 def emulated(multiprocessors=2):
-    place = (multiprocessors, ctypes.addressof(launches), _scratch)
-    replaced = {"_module": _module, "_device_refusal": lambda _: None, "_place": lambda _: place}
+    def place(_, asked_for):
+        return cuda.Place(0, ctypes.addressof(launches), asked_for or multiprocessors, _scratch)
+
+    replaced = {"_module": _module, "_device_refusal": lambda _: None, "_place": place}
     with mock.patch.multiple(cuda, MISSING=None, **replaced):
         yield

@@ -10,6 +10,9 @@
 #define LATEOPS_DEVICE __device__ __forceinline__
 #define LATEOPS_KERNEL(threads, resident) __global__ __launch_bounds__(threads, resident) void
 #define LATEOPS_UNROLL _Pragma("unroll")
+#define LATEOPS_PRAGMA(text) _Pragma(#text)
+#define LATEOPS_UNROLL_BY(passes) LATEOPS_PRAGMA(unroll passes)
+#define LATEOPS_KEEP_LOOP LATEOPS_UNROLL_BY(1)
 
 namespace lateops::cuda {
 

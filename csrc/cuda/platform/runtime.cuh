@@ -15,24 +15,11 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("lateops: CUDA error: ") + cudaGetErrorString(status));
 }
 
-// Makes a device current for its lifetime, and launches on one of its streams.
+// Launches on a stream of the current device. Choosing that is left to torch: to switch back to a
+// device that is not in use, as cudaSetDevice would, makes a context there and takes its memory.
 class Queue {
  public:
-  Queue(int device, uintptr_t stream) : device_(device), stream_(cudaStream_t(stream)) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
-  }
-  ~Queue() noexcept(false) {
-    if (previous_ == device_) return;
-    const cudaError_t status = cudaSetDevice(previous_);
-    if (!std::uncaught_exceptions()) check(status);
-  }
-
-  int multiprocessors() const {
-    int count;
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device_));
-    return count;
-  }
+  explicit Queue(uintptr_t stream) : stream_(cudaStream_t(stream)) {}
 
   // Throws if the driver cannot load the kernel for this device.
   template <class Arguments>
@@ -53,7 +40,6 @@ class Queue {
   }
 
  private:
-  int device_, previous_;
   cudaStream_t stream_;
 };
 
