@@ -1,88 +1,108 @@
-"""`python -m lateops check`: what is installed, what runs, and whether it is right."""
+"""`python -m lateops check` tests what is installed; `tune` finds the fastest plans for a GPU."""
 
 import argparse
 import platform
 import sys
+from collections.abc import Iterator, Sequence
 from importlib import metadata, util
-from typing import Any
 
 import torch
 
 import lateops
 from lateops._backends import COMPILED, cpu, triton
-from lateops._core.folds import MAX
-from lateops._input.calls import describe
-
-OPS = ("maxsim", "signed_maxsim", "smooth_maxsim", "kernel_pool")
-# Of each tensor's largest entry. Gradients are rounded to the input's 16 bits.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-
-
-def _results(op: str, backend: str, device: str, dtype: torch.dtype) -> list[torch.Tensor]:
-    """An op's scores and gradients on a small masked batch."""
-    torch.manual_seed(0)
-    q, d = (torch.randn(3, length, 64).div(8).to(dtype) for length in (20, 70))
-    masks = [(torch.rand(side.shape[:2]) < 0.8).to(device) for side in (q, d)]
-    extra: dict[str, Any] = {}
-    if op == "signed_maxsim":
-        extra = {"q_sign": torch.randn(3, 20).to(device), "d_sign": torch.randn(3, 70).to(device)}
-    elif op == "kernel_pool":
-        extra = {"shift": 1.0}  # no count is near the floor, where the gradient jumps
-    held = torch.float64 if backend == "reference" else dtype
-    q, d = (side.to(device, held).requires_grad_() for side in (q, d))
-    scores = getattr(lateops, op)(q, d, *masks, **extra, backend=backend)
-    return [t.detach().cpu().double() for t in (scores, *torch.autograd.grad(scores.sum(), (q, d)))]
+from lateops._backends.plans import orders, survey
+from lateops._backends.plans.jobs import Job, plans_of
+from lateops._backends.plans.trials import DISAGREES, Trial
+from lateops._backends.plans.works import USUAL_DIM, WORKS, Work
+from lateops._core.codecs import CODECS
+from lateops._core.limits import MAX_DIM
 
 
-def _mismatches(backend: str, device: str, dtype: torch.dtype) -> list[str]:
-    def agrees(op: str) -> bool:
-        pairs = zip(
-            _results(op, backend, device, dtype),
-            _results(op, "reference", "cpu", dtype),
-            strict=True,
-        )
-        return all((a - b).abs().max() <= TOLERANCES[dtype] * b.abs().max() for a, b in pairs)
-
-    return [op for op in OPS if not agrees(op)]
+def _gpu() -> torch.device:
+    """The current one. Without any, it is the CPU, where Triton's interpreter runs kernels."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
-def _check_backend(name: str) -> bool:
-    backend = COMPILED[name]
-    device = "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
-    runs_here = device == "cuda" or name == "cpu" or (name == "triton" and triton.INTERPRETED)
-    if reason := backend.MISSING or (None if runs_here else "torch finds no GPU"):
-        print(f"{name}: not usable: {reason}")
-        return True
-    passed = True
-    for dtype in TOLERANCES:
-        token = torch.zeros(1, 64, dtype=dtype, device=device)
-        if reason := backend.declines(describe(MAX, token, token)[0]):
-            print(f"{name}, {dtype}: not usable: {reason}")
-            continue
-        wrong = _mismatches(name, device, dtype)
-        verdict = f"MISMATCH in {', '.join(wrong)}" if wrong else "agrees with the reference"
-        print(f"{name}, {dtype}: {verdict}")
-        passed &= not wrong
-    return passed
-
-
-def check() -> bool:
-    packages = [name for name in ("lateops", "torch", "triton", "numpy") if util.find_spec(name)]
-    print(
-        f"Python {platform.python_version()}",
-        *(f"{name} {metadata.version(name)}" for name in packages),
-        sep=", ",
-    )
+def _describe_machine() -> None:
+    packages = [name for name in ("torch", "triton", "numpy") if util.find_spec(name)]
+    versions = [f"{name} {metadata.version(name)}" for name in packages]
+    print(f"Python {platform.python_version()}, lateops {lateops.__version__}", *versions, sep=", ")
     kernels = f"instruction set {cpu.instruction_set or 'none'}"
     print(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads, {kernels}")
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}")
-    return all([_check_backend(name) for name in COMPILED])
+
+
+def _is_usable(name: str) -> bool:
+    """Says why, if it is not."""
+    runs_here = name == "cpu" or _gpu().type == "cuda" or (name == "triton" and triton.INTERPRETED)
+    reason = COMPILED[name].MISSING or (None if runs_here else "torch finds no GPU")
+    if not reason and name != "cpu":
+        reason = COMPILED[name].declines(WORKS[0].outline(_gpu()))
+    if reason:
+        print(f"{name}: not usable: {reason}")
+    return not reason
+
+
+def _faults(name: str, job: Job) -> Iterator[tuple[object, str | None]]:
+    if name != "cpu":
+        for outcome in survey.tried(job, plans_of(job, COMPILED[name])):
+            yield outcome.plan, outcome.fault
+    elif all(cpu.reads(side, job.problem) for side in (job.problem.q, job.problem.d)):
+        yield name, Trial(job).fault(COMPILED[name])
+
+
+def _verdict(fault: str) -> str:
+    return f"{'MISMATCH' if fault.startswith(DISAGREES) else 'FAILED'}, it {fault}"
+
+
+def check(works: Sequence[Work] = WORKS) -> bool:
+    """Holds every plan of every usable backend to the reference. True if all of them agree."""
+    _describe_machine()
+    failures = 0
+    for name in filter(_is_usable, COMPILED):
+        for work in works:
+            for job in work.jobs(work.outline(torch.device("cpu") if name == "cpu" else _gpu())):
+                for plan, fault in _faults(name, job):
+                    verdict = _verdict(fault) if fault else "agrees with the reference"
+                    print(
+                        f"{plan}, {work.q.dtype}: {verdict} ({work.name}, {job.name})", flush=True
+                    )
+                    failures += fault is not None
+    print(f"{failures} failed." if failures else "Everything that can run here is right.")
+    return not failures
+
+
+def tune(works: Sequence[Work] = WORKS) -> bool:
+    """Times the GPU backends' plans, and stores their order. False if there are none to time."""
+    _describe_machine()
+    backends = [COMPILED[name] for name in COMPILED if name != "cpu" and _is_usable(name)]
+    if not backends:
+        print("There is nothing to tune: only the GPU backends have plans.")
+        return False
+    print(f"Each order is saved, as soon as it is measured, in {orders.user_file(_gpu())}")
+    for job, outcomes in survey.tuned(works, backends, _gpu()):
+        print(orders.work_of(job))
+        for plan, fault, seconds in outcomes:
+            result = _verdict(fault) if fault else f"{1e3 * (seconds or 0):.4f} ms"
+            print(f"  {plan}: {result}", flush=True)
+    return True
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    names = [work.name for work in WORKS]
+    parser = argparse.ArgumentParser(prog="python -m lateops", description=__doc__)
+    parser.add_argument("command", choices=["check", "tune"])
+    parser.add_argument("--dim", type=int, default=USUAL_DIM, help="the D of your tokens")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="kinds of work")
+    given = parser.parse_args(arguments)
+    if not 1 <= given.dim <= MAX_DIM:
+        parser.error(f"--dim must be from 1 to {MAX_DIM}, got {given.dim}")
+    works = [w.adapted(given.dim, CODECS[given.dtype]) for w in WORKS if w.name in given.only]
+    return 0 if (check if given.command == "check" else tune)(works) else 1
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m lateops")
-    parser.add_argument(
-        "command", choices=["check"], help="test each usable backend against the reference"
-    )
-    parser.parse_args()
-    sys.exit(0 if check() else 1)
+    sys.exit(main())
