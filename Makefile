@@ -24,7 +24,8 @@ test: test-suite test-triton test-sanitizers
 test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"
 
-test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
+test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%) .venv/triton-3.8.0
+	PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0 $(PYTEST) $(wildcard tests/test_triton_*.py)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version \
 		$(PYTEST) -k triton $(SUITE) tests/test_properties.py $(wildcard tests/test_triton_*.py) || exit; done
 
@@ -53,18 +54,21 @@ test-packaging: .venv/built .venv/extras .venv-hosts/built
 	tests/packaging.sh
 
 # For a GPU machine that has torch, Triton, pytest and the build tools, and perhaps no network.
-# Peers are used if they are installed, or if `make gpu-wheels` has put them in .whl.
-GPU_RUN := PYTHONPATH=$(CURDIR)/build/gpu:$$PYTHONPATH PYTHONUNBUFFERED=1
+# Each step also runs on its own: see docs/gpu.md. One that fails does not stop the others.
+GPU_STEPS := $(addprefix gpu-,check bench tune search triton-values triton-forms triton-random cuda auto sanitizer)
 RESULTS ?= bench/results
+.PHONY: $(GPU_STEPS)
 test-gpu:
+	$(MAKE) --keep-going --jobs=1 $(GPU_STEPS)
+
+$(GPU_STEPS): gpu-%: build/gpu/built
+	PYTHON=$(PYTHON) RESULTS=$(RESULTS) tests/gpu_step.sh $*
+
+# Peers are used if they are installed, or if `make gpu-wheels` has put them in .whl.
+build/gpu/built: pyproject.toml $(NATIVE) $(shell find python triton_kernels -name '*.py')
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU was found'"
 	$(PYTHON) $(PIP) --no-index --no-deps --no-build-isolation --upgrade --target build/gpu . $(wildcard .whl/*.whl)
-	$(GPU_RUN) $(PYTHON) -P -m lateops check
-	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n auto --maxprocesses=12 --require-gpu --backends=triton,cuda $(SUITE) tests/test_properties.py
-	$(GPU_RUN) $(PYTHON) -P -m pytest -q -n 6 tests/test_gpu.py tests/test_torch.py -k "not cpu and not triton and not cuda"
-	$(GPU_RUN) tests/compute_sanitizer.sh $(PYTHON)
-	$(GPU_RUN) $(PYTHON) bench/run.py --minutes=3 --budget=0.1 --json=$(RESULTS)/gpu.json
-	$(GPU_RUN) $(PYTHON) bench/corpus.py --json=$(RESULTS)/gpu-corpus.json
+	touch $@
 
 gpu-wheels:
 	$(PYTHON) -m pip download --no-deps -d .whl late-interaction-kernels flash-maxsim

@@ -3,6 +3,10 @@
 # Usage: compute_sanitizer.sh PYTHON
 set -eu
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor's bounds are known
+if ! compute-sanitizer --error-exitcode 1 "$1" -c "import torch; torch.ones(1, device='cuda').item()"; then
+  echo "compute-sanitizer is missing or refuses this machine, so nothing was checked"
+  exit 77
+fi
 jobs=()
 for tool in memcheck racecheck synccheck; do
   for backend in triton cuda; do
@@ -12,4 +16,6 @@ for tool in memcheck racecheck synccheck; do
     jobs+=($!)
   done
 done
-for job in "${jobs[@]}"; do wait "$job"; done
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit "$status"

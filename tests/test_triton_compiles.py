@@ -1,115 +1,93 @@
 """What the compiler shows of the Triton kernels, for chips that need not be here."""
 
 import itertools
-from dataclasses import replace
+import re
 
 import pytest
-import torch
-from support.cases import Case
 from support.processes import fresh_process
 
 pytest.importorskip("triton")
 
-TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
-STACK_BYTES = 64  # a few spilled registers; the main variants are held to none below
-BATCH = Case(dtype=torch.bfloat16, dim=128, q_length=32, queries=8, weighted=False, kernels=0)
-PLAIN = replace(BATCH, masks="none")
-# Each is compiled with its backward pass.
-VARIANTS = {
-    "batch": BATCH,
-    "signed": replace(
-        BATCH, op="signed_maxsim", pairing="candidates", d_form="packed", normalize=True
-    ),
-    "smooth": replace(BATCH, op="smooth_maxsim", dtype=torch.float16),
-    "pool": replace(BATCH, op="kernel_pool", pairing="grouped"),
-    "float32": replace(PLAIN, dtype=torch.float32),
-    "deep": replace(PLAIN, dim=768, normalize=True),
-    "unaligned": replace(BATCH, op="kernel_counts", dim=300, kernels=21, dtype=torch.float16),
-}
+from offline import TARGETS
+from support.triton_offline import NAMED, Cell
+
+from lateops._backends.plans.samples import Sizes
+from lateops._backends.plans.works import WORKS
+
+DRAWN_CELLS = 8  # for each chip, without --full
+STACK_BYTES = 64  # a few spilled registers; the main loops are held to none below
 
 
 @pytest.fixture(scope="module")
 def offline():
     with fresh_process(TRITON_INTERPRET="0") as call:
-        yield call
+        yield lambda name, *arguments: call(f"support.triton_offline:{name}", *arguments)
 
 
 @pytest.fixture
-def compile_for(offline):
-    return lambda target, *calls: offline("support.triton_offline:report", target, calls)
-
-
-def assert_fit(kernels, target, case):
-    assert len(kernels) >= 3
-    for kernel in kernels:
-        assert kernel["shared"] <= (64 if target == "gfx942" else 99) * 1024, kernel
-        assert kernel["stack"] <= STACK_BYTES, f"{kernel} of {case}"
-        assert not kernel["atomics"], kernel
-        multiplies = kernel["name"] not in ("sparse_query_kernel", "finish_kernel")
-        if multiplies and case.dtype != torch.float32:
-            assert kernel["matrix"], kernel
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_fit_the_chip(compile_for, target, variant):
-    assert_fit(compile_for(target, (VARIANTS[variant], True)), target, VARIANTS[variant])
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_scans_of_codes_fit_the_chip(offline, target):
-    assert_fit(offline("support.triton_offline:report_scans", target), target, BATCH)
-
-
-@pytest.mark.parametrize("op", ["signed_maxsim", "smooth_maxsim", "kernel_pool"])
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_variant_fits_the_chip(compile_for, target, op, request):
+def full(request):
     if not request.config.getoption("--full"):
         pytest.skip("make test-full runs it")
-    ragged = {"pairing": "candidates", "d_form": "packed", "q_form": "packed", "normalize": True}
-    kinds = [
-        (torch.float32, {}),
-        (torch.float32, ragged),
-        (torch.float16, {}),
-        (torch.bfloat16, ragged),
-    ]
-    for (dtype, layout), dim in itertools.product(kinds, (16, 128, 300, 768)):
-        case = replace(BATCH, op=op, dtype=dtype, dim=dim, **layout)
-        assert_fit(compile_for(target, (case, True)), target, case)
 
 
-def test_no_length_or_batch_size_compiles_a_new_kernel(compile_for):
+def test_a_planted_race_and_an_oversized_kernel_are_found(offline):
+    assert offline("planted_fault", "sm_90", 64, False) is None
+    assert "overwrites" in offline("planted_fault", "sm_90", 64, True)
+    assert offline("planted_fault", "sm_90", 256, False) is None
+    assert "bytes of shared memory" in offline("planted_fault", "sm_86", 256, False)
+
+
+@pytest.mark.parametrize("work", ["cosines", "pooling all pairs"])
+def test_norms_do_not_race_with_hoppers_products(offline, work):
+    cells = [Cell(work, dim) for dim in (100, 128, 192, 256, 320, 512)]
+    assert offline("faults", "sm_90", cells) == {}
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_120"])
+def test_float32_fits_consumer_cards(offline, target):
+    assert offline("faults", target, [Cell("float32", dim) for dim in (36, 64, 128)]) == {}
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_the_first_plan_fits_at_every_change_of_tile(offline, target):
+    cells = offline("cells", target, ["all pairs"])
+    assert offline("faults", target, [cell for cell in cells if cell.plan == 0]) == {}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_plans_drawn_from_the_whole_matrix_fit_and_have_no_race(offline, target):
+    assert offline("faults", target, offline("cells", target, list(NAMED), DRAWN_CELLS)) == {}
+
+
+@pytest.mark.parametrize("work", NAMED)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_plan_fits_and_has_no_race(offline, full, target, work):
+    assert offline("faults", target, offline("cells", target, [work])) == {}
+
+
+def assert_assembles(offline, target, work):
+    for job in ("forward", "backward")[: 1 + work.trains]:
+        kernels = offline("assembled", target, Cell(work.name, work.dim, job))
+        for kernel in kernels:
+            assert kernel.stack <= STACK_BYTES and not kernel.has_atomics, kernel[:6]
+        opcodes = " ".join(opcode for kernel in kernels for opcode in kernel.opcodes)
+        assert job == "backward" or re.search("MMA|v_mfma", opcodes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_training_assembles_for_every_chip(offline, target):
+    assert_assembles(offline, target, NAMED["training"])
+
+
+@pytest.mark.parametrize("work", WORKS, ids=lambda work: work.name)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_typical_work_assembles_without_spills_or_atomics(offline, full, target, work):
+    assert_assembles(offline, target, work)
+
+
+def test_no_length_or_batch_size_compiles_a_new_kernel(offline):
     shapes = itertools.product((1, 2, 16), (1, 5, 16, 32, 39, 64, 200), (1, 16, 300))
-    calls = [
-        (replace(BATCH, queries=count, slots=count, q_length=q_length, d_length=d_length), True)
-        for count, q_length, d_length in shapes
-    ]
-    names = sorted(kernel["name"] for kernel in compile_for("sm_90", *calls))
-    assert names == ["document_kernel", "forward_kernel", "forward_kernel", "sparse_query_kernel"]
-
-
-@pytest.mark.parametrize(
-    "case, trains, folds_per_similarity",
-    [(PLAIN, False, 1.2), (BATCH, False, 1.2), (BATCH, True, 2.3)],
-    ids=["plain", "masked", "training"],
-)
-def test_hoppers_inner_loop_stays_lean(compile_for, case, trains, folds_per_similarity):
-    kernel = compile_for("sm_90", (case, trains))[0]
-    assert kernel["matrix"] == "wgmma.mma_async" and kernel["wide_copies"] and kernel["keeps_nan"]
-    assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 2
-    assert kernel["shared"] <= 227 * 1024 / 2
-    # A thread holds 32 similarities. The loop is the one for documents without holes.
-    assert 1 <= kernel["loop_folds"] / 32 <= folds_per_similarity, kernel
-
-
-def test_the_sparse_document_gradient_is_pipelined_and_fits_three_times(compile_for):
-    _, kernel, _ = compile_for("sm_90", (BATCH, True))
-    assert kernel["name"] == "document_kernel" and kernel["async_copies"], kernel
-    assert kernel["stack"] == 0 and kernel["registers"] * kernel["warps"] * 32 <= 65536 / 3, kernel
-    assert kernel["loop_length"] <= 480, kernel
-
-
-def test_reranking_streams_documents_in_wide_asynchronous_copies(compile_for):
-    for case in (replace(BATCH, queries=1), replace(PLAIN, pairing="candidates", d_form="packed")):
-        (kernel,) = compile_for("sm_90", (case, False))
-        assert kernel["wide_copies"] and kernel["stack"] == 0, kernel
+    all_sizes = [Sizes(count, count, q_length, d_length) for count, q_length, d_length in shapes]
+    names = offline("kernels_over_sizes", "training", all_sizes)
+    # The forward kernel has a tile for few, for some and for many query tokens.
+    assert names.count("forward_kernel") <= 3 and len(names) - names.count("forward_kernel") == 2

@@ -1,111 +1,189 @@
-"""Compiles, for a chip that is not here, exactly the kernels that calls would launch.
+"""The matrix of Triton kernels to compile: chips, kinds of work, D and plans.
 
-A stand-in driver names the target, and launches become compiles. The real launch code still picks
-the tiles, and Triton still specialises the arguments. Run it in a process without TRITON_INTERPRET.
+Run it in a process without TRITON_INTERPRET. What it returns can be pickled.
 """
 
+import random
 import re
-import subprocess
-import tempfile
-from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
+import machine_code
+import offline
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+import triton.language as tl
+from races import races
 
 import lateops
-import lateops._backends.triton
-from lateops._core.codecs import OF_DTYPE
-from lateops._core.problem import Side
-from lateops._core.rows import PaddedRows
-from lateops.search.scan import Scanner
-from lateops.triton_kernels import launch
-from lateops.triton_kernels.tiles import Chip
+from lateops._backends import triton as backend
+from lateops._backends.plans.jobs import plans_of
+from lateops._backends.plans.samples import Sizes
+from lateops._backends.plans.trust import fault_in
+from lateops._backends.plans.works import WORKS, Work
+from lateops._core import codecs
+from lateops._core.folds import Counts
+from lateops._core.limits import MAX_DIM, MAX_KERNELS
 from support.cases import Inputs
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+CPU = torch.device("cpu")
+NAMED = {work.name: work for work in WORKS}
+_FEW_QUERIES, _MANY_KERNELS = Sizes(3, 100, 32, 300), Counts(torch.empty(MAX_KERNELS), None)
+MORE_WORKS = (
+    NAMED["training"]._replace(name="three queries", sizes=_FEW_QUERIES, trains=False),
+    NAMED["training"]._replace(name="cosines", normalize=True, trains=False),
+    NAMED["signed"]._replace(name="signed float32", q=codecs.FLOAT32),
+    NAMED["smooth"]._replace(name="smooth cosines", q=codecs.FLOAT16, normalize=True),
+    NAMED["smooth"]._replace(name="smooth float32", q=codecs.FLOAT32),
+    NAMED["pooling"]._replace(name="pooling all pairs", listed=False),
+    NAMED["pooling"]._replace(name="pooling float32", q=codecs.FLOAT32, fold=_MANY_KERNELS),
+    NAMED["int8"]._replace(name="int8 batch", sizes=NAMED["training"].sizes),
+    NAMED["training"]._replace(name="float8", d=codecs.FLOAT8, trains=False),
+)
+NAMED |= {work.name: work for work in MORE_WORKS}
 
 
-def compile_calls(target, calls):
-    """Runs `calls()` on CPU tensors, and returns the distinct kernels that it would launch."""
-    driver = mock.Mock()
-    driver.get_current_target.return_value = TARGETS[target]
-    driver.get_current_device.return_value = target
-    triton.runtime.driver.set_active(driver)
-    kernels, chip = {}, Chip(int(target[3:]) if target.startswith("sm_") else 0, 132)
-
-    def compile_only(function, grid):
-        def record(*args, **options):
-            kernel = function.run(*args, grid=grid, warmup=True, **options)
-            kernels[kernel.hash] = kernel
-
-        return record
-
-    with (
-        mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
-        mock.patch.object(lateops._backends.triton, "INTERPRETED", True),
-        mock.patch.object(launch, "chip_of", return_value=chip),
-    ):
-        calls()
-    return list(kernels.values())
+class Cell(NamedTuple):
+    work: str
+    dim: int
+    job: str = "forward"
+    plan: int = 0
 
 
-def _cuobjdump(kernel, option):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(kernel.asm["cubin"])
-        tool = triton.knobs.nvidia.cuobjdump.path
-        return subprocess.run(
-            [tool, option, path], capture_output=True, text=True, check=True
-        ).stdout
+class Kernel(NamedTuple):
+    name: str
+    warps: int
+    shared: int
+    registers: int
+    stack: int
+    has_atomics: bool
+    opcodes: set[str]
+    main_loop: machine_code.Counts | None  # each pass of the loop with most multiply-adds
 
 
-def describe(kernel):
-    facts = {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "warps": kernel.metadata.num_warps,
-    }
-    if "amdgcn" in kernel.asm:
-        code = kernel.asm["amdgcn"]
-        registers, stack = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
-        usage, loop = code, []
+def _jobs(work: Work, dim: int):
+    work = work._replace(dim=dim)
+    return {job.name: job for job in work.jobs(work.outline(CPU))}
+
+
+def _edges(work: Work, step: int, remainder: int) -> set[int]:
+    """The D on both sides of each change of tiles, among `remainder` plus multiples of `step`."""
+
+    def tiles(n):
+        return [job.call(backend).tiles() for job in _jobs(work, n * step + remainder).values()]
+
+    def between(low, high):
+        if tiles(low) == tiles(high) and high <= 2 * low:
+            return set()
+        if high == low + 1:
+            return {low, high} if tiles(low) != tiles(high) else set()
+        return between(low, (low + high) // 2) | between((low + high) // 2, high)
+
+    last = (MAX_DIM - remainder) // step
+    return {n * step + remainder for n in {1, last} | between(1, last)}
+
+
+def _cells_of(work: Work) -> list[Cell]:
+    is_packed = min(work.q.bits, (work.d or work.q).bits) < 8
+    dims = {work.dim} | _edges(work, 8 if is_packed else 16, 0)
+    if not is_packed:  # rows that are not a multiple of 16 bytes
+        dims |= _edges(work, 16, 2)
+    return [
+        Cell(work.name, dim, name, plan)
+        for dim in sorted(dims)
+        for name, job in _jobs(work, dim).items()
+        for plan in range(len(plans_of(job, backend)))
+    ]
+
+
+def cells(target: str, names=tuple(NAMED), most: int | None = None) -> list[Cell]:
+    """All of those works, or `most` of them, which differ between chips and versions of Triton."""
+    found = []
+    offline.compile_calls(
+        target, lambda: found.extend(c for n in names for c in _cells_of(NAMED[n]))
+    )
+    return found if most is None else random.Random(target + triton.__version__).sample(found, most)
+
+
+def _compiled(target: str, cell: Cell, assemble: bool) -> list:
+    def run():
+        job = _jobs(NAMED[cell.work], cell.dim)[cell.job]
+        job.run(plans_of(job, backend)[cell.plan])
+
+    return [launch.kernel for launch in offline.compile_calls(target, run, assemble)]
+
+
+def _fault(target: str, cell: Cell) -> str | None:
+    kernels = _compiled(target, cell, assemble=False)
+    for kernel in kernels:
+        if kernel.metadata.shared > offline.TARGETS[target].shared_limit:
+            return f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory"
+        if found := races(kernel.asm["ttgir"]):
+            return f"in {kernel.name}, {found[0]}"
+    return None if kernels else "nothing was launched"
+
+
+def faults(target: str, chosen: list[Cell]) -> dict[Cell, str]:
+    """The cells that do not compile, do not fit the chip, or have a race."""
+    found = {cell: fault_in(lambda cell=cell: _fault(target, cell)) for cell in chosen}
+    return {cell: fault for cell, fault in found.items() if fault}
+
+
+def _described(kernel) -> Kernel:
+    if text := kernel.asm.get("amdgcn"):
+        registers = int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1])
+        stack = int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1])
+        opcodes, main_loop = set(re.findall(r"^\t([a-z]\w+)", text, re.MULTILINE)), None
     else:
-        code, usage = kernel.asm["ptx"], _cuobjdump(kernel, "-res-usage")
-        loop = _inner_loop(kernel)
-        registers, stack = r"REG:(\d+)", r"STACK:(\d+)"
-    matrix = re.search(r"tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma", code)
-    return facts | {
-        "registers": int(re.search(registers, usage)[1]),
-        "stack": int(re.search(stack, usage)[1]),
-        "matrix": matrix and matrix[0],
-        "loop_folds": sum(op.startswith(("FMNMX", "FSEL", "FSETP")) for op in loop),
-        "loop_length": len(loop),
-        "keeps_nan": "max.NaN" in code,
-        "async_copies": "LDGSTS" in " ".join(loop),
-        "wide_copies": bool(re.search(r"cp\.async\.cg.*0x10", code))
-        and "ld.global.b16" not in code,
-        "atomics": bool(re.search(r"\b(atom|red)\.global|global_atomic", code)),
-    }
+        function = machine_code.read_cubin(kernel.asm["cubin"])
+        registers, stack = function.registers, function.stack
+        opcodes, main_loop = {each.opcode for each in function.code}, function.main_loop()
+    atomics = any(re.match(r"ATOMG|RED\.|REDG|(global|buffer)_atomic", name) for name in opcodes)
+    warps, shared = kernel.metadata.num_warps, kernel.metadata.shared
+    return Kernel(kernel.name, warps, shared, registers, stack, atomics, opcodes, main_loop)
 
 
-def _inner_loop(kernel):
-    """The opcodes of the shortest loop that has a matrix instruction."""
-    pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+ )?([A-Z0-9_.]+)([^;]*);"
-    code = [
-        (int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _cuobjdump(kernel, "-sass"))
-    ]
-    jumps = [
-        (re.search(r"0x([0-9a-f]+)", rest), at) for at, op, rest in code if op.startswith("BRA")
-    ]
-    loops = [[op for at, op, _ in code if int(to[1], 16) <= at <= end] for to, end in jumps if to]
-    return min((loop for loop in loops if any("MMA" in op for op in loop)), key=len, default=[])
+def assembled(target: str, cell: Cell) -> list[Kernel]:
+    return [_described(kernel) for kernel in _compiled(target, cell, assemble=True)]
+
+
+def kernels_over_sizes(name: str, all_sizes: list[Sizes]) -> list[str]:
+    """The names of the distinct kernels that a work needs at all of those sizes."""
+
+    def run():
+        for sizes in all_sizes:
+            for job in _jobs(NAMED[name]._replace(sizes=sizes), NAMED[name].dim).values():
+                job.run(plans_of(job, backend)[0].with_few_programs())
+                job.run(plans_of(job, backend)[0])
+
+    launches = offline.compile_calls("sm_90", run, assemble=False)
+    return sorted({launch.kernel.hash: launch.kernel.name for launch in launches}.values())
+
+
+@triton.jit
+def _planted_kernel(a, b, out, DEPTH: tl.constexpr, SUMS_SQUARES: tl.constexpr):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, DEPTH)[None, :]
+    products, squares = tl.zeros([64, 64], tl.float32), tl.zeros([64], tl.float32)
+    for at in range(0, 1024, DEPTH):
+        left, right = (
+            tl.load(a + rows * 1024 + at + columns),
+            tl.load(b + rows * 1024 + at + columns),
+        )
+        products = tl.dot(left, tl.trans(right), products)
+        if SUMS_SQUARES:  # a second use of a tile that an asynchronous product reads
+            squares += tl.sum(right.to(tl.float32) * right.to(tl.float32), 1)
+    tl.store(out + rows * 64 + tl.arange(0, 64)[None, :], products + squares[None, :])
+
+
+def planted_fault(target: str, depth: int, sums_squares: bool) -> str | None:
+    """What the matrix says of a plan that launches the kernel above."""
+
+    def launch(*_):
+        rows = torch.empty(64, 1024, dtype=torch.float16)
+        _planted_kernel[(1,)](rows, rows, torch.empty(64, 64), depth, sums_squares, num_stages=3)
+
+    with mock.patch("lateops._backends.plans.plan.Plan.forward", launch):
+        return _fault(target, Cell("reranking", 128))
 
 
 def run_case(case, trains):
@@ -114,29 +192,3 @@ def run_case(case, trains):
         result = getattr(lateops, case.op)(**inputs.arguments(), backend="triton")
     if trains:
         result.sum().backward()
-
-
-def _scan():
-    q, d, signs = torch.randn(8, 32, 128), torch.randn(4, 9, 128), torch.randn(8, 32)
-    for precision, signed in (("int8", False), ("binary", False), ("int8", True), ("exact", True)):
-        corpus = lateops.Corpus(d, d_sign=d[..., 0] if signed else None, precision=precision)
-        for count in (1, 8):
-            side = Side(
-                PaddedRows(q[:count], count, 32),
-                OF_DTYPE[q.dtype],
-                None,
-                signs[:count] if signed else None,
-            )
-            if precision == "exact":
-                Scanner(side, "triton").ceilings(corpus._codes, corpus._tables.reach)
-            else:
-                Scanner(side, "triton").scores(corpus._codes)
-
-
-def report_scans(target):
-    return [describe(kernel) for kernel in compile_calls(target, _scan)]
-
-
-def report(target, calls):
-    """The facts of each distinct kernel that these (case, trains) calls would launch."""
-    return [describe(k) for k in compile_calls(target, lambda: [run_case(*call) for call in calls])]
