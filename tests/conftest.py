@@ -44,6 +44,8 @@ def pytest_generate_tests(metafunc):
             names = [
                 n for n in names + backends.ON_REQUEST if n.startswith(tuple(chosen.split(",")))
             ]
+        # A module that concerns some backends only names them.
+        names = [n for n in names if n in getattr(metafunc.module, "BACKENDS", names)]
         metafunc.parametrize("backend", names, indirect=True)
 
 

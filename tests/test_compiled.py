@@ -6,15 +6,7 @@ import torch
 triton = pytest.importorskip("triton")
 tl = triton.language
 BLOCK = tl.constexpr(32)
-
-
-@pytest.fixture
-def fault(backend, request):
-    if request.node.callspec.params["backend"] != "compiled":
-        pytest.skip("make test-compiled runs it")
-    from ttsem.sanitize import KernelFault
-
-    return KernelFault
+BACKENDS = ("compiled",)
 
 
 @triton.jit
@@ -39,17 +31,19 @@ def copied(reads=50, writes=50, step=BLOCK.value):
     ],
     ids=["read", "write", "race"],
 )
-def test_a_planted_fault_is_caught(fault, planted, message):
+def test_a_planted_fault_is_caught(backend, planted, message):
+    from ttsem.sanitize import KernelFault
+
     assert torch.equal(copied(), torch.arange(50.0))
-    with pytest.raises(fault, match=message):
+    with pytest.raises(KernelFault, match=message):
         copied(**planted)
 
 
-def test_what_no_kernel_wrote_is_nan(fault):
+def test_what_no_kernel_wrote_is_nan(backend):
     assert copied(writes=49).isnan().tolist() == [False] * 49 + [True]
 
 
-def test_the_pipelined_kernels_are_what_runs(backend, fault):
+def test_the_pipelined_kernels_are_what_runs(backend):
     from support import compiled
 
     q, d = (backend.tokens(torch.randn(4, length, 64), torch.bfloat16) for length in (32, 70))

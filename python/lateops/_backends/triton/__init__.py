@@ -16,6 +16,7 @@ from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
 if TYPE_CHECKING:
+    from lateops._backends.triton import backward_pass
     from lateops._backends.triton.forward_pass import Call
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -59,8 +60,20 @@ def _forward_pass() -> ModuleType:
     return import_module("lateops._backends.triton.forward_pass")
 
 
-def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    from lateops._backends.triton import backward_pass
+def backward(
+    problem: Problem,
+    saved: Results,
+    upstream: Tensor,
+    wanted: Gradients,
+    tile: Tile | None = None,
+    multiprocessors: int | None = None,
+) -> Gradients:
+    return backward_call(problem, saved, upstream, wanted).run(tile, multiprocessors)
 
-    with torch.cuda.device(problem.q.values.get_device()):
-        return backward_pass.backward(problem, saved, upstream, wanted)
+
+def backward_call(
+    problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients
+) -> "backward_pass.Call":
+    from lateops._backends.triton.backward_pass import Call
+
+    return Call(problem, saved, upstream, wanted)

@@ -1,148 +1,161 @@
 """Launches the backward kernels."""
 
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
 from torch import Tensor
 
 from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
+from lateops._backends.triton.backward_tiles import (
+    backward_tiles,
+    gather_of,
+    gradient_depth,
+    whole_depth,
+    whole_rows,
+)
 from lateops._backends.triton.launch import FUSED, Launch, ceil_div, chip_of, prepare
-from lateops._backends.triton.tiles import Chip, Tile, depth_of, is_dense, is_light, power_of_two
-from lateops._backends.triton.variants import Variant, variant_of
-from lateops._core.codecs import FLOAT32
+from lateops._backends.triton.tiles import Tile
+from lateops._backends.triton.variants import VECTOR_BYTES, Variant, variant_of
+from lateops._core.codecs import BFLOAT16
 from lateops._core.folds import Backward
 from lateops._core.problem import Gradients, Problem, Results, Side
-from lateops.triton_kernels.arguments import Constants, SideArguments
-from lateops.triton_kernels.backward import (
-    Saved,
-    dense_query_kernel,
-    document_kernel,
+from lateops.triton_kernels.arguments import SideArguments
+from lateops.triton_kernels.gradients.dense import dense_document_kernel, dense_query_kernel
+from lateops.triton_kernels.gradients.finish import Outputs, finish_kernel
+from lateops.triton_kernels.gradients.pairs import Notes, Saved, Visits
+from lateops.triton_kernels.gradients.slopes import SLOPES
+from lateops.triton_kernels.gradients.sparse import (
+    LIST,
+    sparse_document_kernel,
     sparse_query_kernel,
 )
-from lateops.triton_kernels.finish import Outputs, finish_kernel
-from lateops.triton_kernels.folds import FOLDS
-
-PROGRAMS = 4  # per multiprocessor; few keep partial sums small
 
 
-def backward_tile(chip: Chip, variant: Variant) -> Tile:
-    if is_light(variant):  # each warp repeats the addressing, so four do half the work of eight
-        if chip.capability == 90:  # with 168 registers, three programs share a multiprocessor
-            return Tile(32, 64, depth_of(variant), 4, 3, 168, PROGRAMS)
-        return Tile(32, 64, depth_of(variant), 4, 1, None, PROGRAMS)
-    columns = 32 if is_dense(variant) else 64
-    if chip.capability:  # left to itself, ptxas sometimes spills to get down to 128 registers
-        return Tile(32, columns, depth_of(variant), 8, 2, 255, PROGRAMS)
-    # AMD's warps have 64 threads, and Triton 3.6 fails to compile a pipelined float16 loop for it.
-    return Tile(32, columns, depth_of(variant), 4, 1, None, PROGRAMS)
+class BackwardVariant(NamedTuple):
+    problem: Variant
+    per_token: bool
+    wanted: Gradients
 
 
-def gradient_depth(dim: int) -> int:
-    """How many of a gradient's columns one program sums."""
-    return min(max(power_of_two(dim), 16), 128)
+class Call:
+    """One backward pass. Calls with equal `variant`s take the same compiled kernels."""
+
+    def __init__(
+        self, problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients
+    ) -> None:
+        if problem.product.is_integer:  # only weights have gradients, and bfloat16 holds the rows
+            problem = problem._replace(product=BFLOAT16)
+        self._problem, self._wanted = problem, Gradients(*map(bool, wanted))
+        self._chip = chip_of(upstream.device)
+        self._saved = Saved(
+            upstream=_on_boundary(upstream),
+            winners=None if saved.winners is None else _on_boundary(saved.winners),
+            per_token=tl.constexpr(problem.per_token),
+        )
+        # No choice of tile depends on how many query tokens there are.
+        variant = variant_of(problem, Results(None, None, None))
+        variant = variant._replace(narrow=False, crowded=False)
+        self.variant = BackwardVariant(variant, problem.per_token, self._wanted)
+
+    def tiles(self) -> tuple[Tile, ...]:
+        return backward_tiles(self._chip, self.variant.problem)
+
+    def run(self, tile: Tile | None = None, multiprocessors: int | None = None) -> Gradients:
+        """The wanted gradients, by default with the first of the tiles."""
+        problem, tile = self._problem, tile or self.tiles()[0]
+        multiprocessors = multiprocessors or self._chip.multiprocessors
+        launch = prepare(problem, self.variant.problem, tile, multiprocessors)
+        out = allocate_gradients(problem, self._wanted)
+        with torch.cuda.device(problem.q.values.get_device()):
+            if problem.fold.backward is Backward.SPARSE:
+                self._sparse(launch, out, tile.programs * multiprocessors)
+                return out
+            return with_kernel_gradients(out, self._dense(launch, out), self._wanted)
+
+    def _sparse(self, launch: Launch, out: Gradients, most_programs: int) -> None:
+        problem, constants = self._problem, launch.constants
+        q, d, new = problem.q.rows, problem.d.rows, self._saved.upstream.new_empty
+        wants_d = out.d is not None or out.d_weight is not None
+        q_scales = new(q.token_shape) if wants_d and problem.normalize else None
+        common = (launch.q, launch.d, launch.pairing, self._saved, Notes(q_scales, None, None))
+        if out.q is not None or out.q_weight is not None or q_scales is not None:
+            gather = gather_of(self.variant.problem)
+            sparse_query_kernel[(q.count * ceil_div(q.length, gather.tokens),)](
+                *common,
+                Outputs(out.q, out.q_weight, None),
+                constants,
+                gather.slots,
+                gather.tokens,
+                gather.sums,
+                gather.depth,
+                num_warps=gather.warps,
+                **FUSED,
+            )
+        if wants_d:
+            blocks = d.count * ceil_div(d.length, constants.columns.value)
+            grid = (min(blocks, ceil_div(most_programs, self._depth_blocks)), self._depth_blocks)
+            lists = new(*grid, 2, LIST.value, dtype=torch.int64)
+            outputs, visits = self._document_outputs(out), Visits(*pairs_by_document(problem))
+            sparse_document_kernel[grid](
+                *common, visits, lists, outputs, constants, self._depth, **launch.options
+            )
+            self._finish(problem.d, launch.d, outputs, launch)
+
+    def _dense(self, launch: Launch, out: Gradients) -> Tensor | None:
+        """Fills `out`, and returns the gradient of mu and sigma as `[2, K]` if it is wanted."""
+        problem, constants, wanted = self._problem, launch.constants, self._wanted
+        fold, new = SLOPES[problem.fold.name], self._saved.upstream.new_empty
+        notes = Notes(None, None, None)
+        if wanted.d and problem.normalize:
+            notes = Notes(new(problem.q.rows.token_shape), new(problem.d.rows.token_shape), None)
+        if wanted.d and fold.notes.value:
+            notes = notes._replace(entries=new(*self._saved.upstream.shape, fold.notes.value))
+        q = launch.q._replace(weight=None)  # the weights are already in `upstream`
+        common = (q, launch.d, launch.pairing, fold, launch.settings, self._saved, notes)
+
+        outputs = Outputs(out.q, None, new(launch.slices, *out.q.shape) if wanted.q else None)
+        parameters = None
+        if wanted.mu or wanted.sigma:
+            parameters = new(launch.programs, 2, constants.padded_width.value)
+        dense_query_kernel[(launch.programs, self._depth_blocks if wanted.q else 1)](
+            *common, outputs, parameters, constants, self._depth, **launch.options
+        )
+        self._finish(problem.q, q, outputs, launch)
+        if wanted.d:
+            blocks = problem.d.rows.count * ceil_div(problem.d.rows.length, constants.columns.value)
+            outputs, visits = self._document_outputs(out), Visits(*pairs_by_document(problem))
+            # A listed document mostly meets one query, and would only pay for filling a pipeline.
+            options = launch.options | ({"num_stages": 1} if problem.pairing.listed else {})
+            dense_document_kernel[(blocks, self._depth_blocks)](
+                *common, visits, outputs, constants, self._depth, **options
+            )
+            self._finish(problem.d, launch.d, outputs, launch)
+        return None if parameters is None else parameters.sum(0)[:, : problem.fold.width]
+
+    @property
+    def _depth(self) -> int:
+        return gradient_depth(self._problem.dim)
+
+    @property
+    def _depth_blocks(self) -> int:
+        return ceil_div(self._problem.dim, self._depth)
+
+    def _document_outputs(self, out: Gradients) -> Outputs:
+        problem, sums = self._problem, None
+        needs_whole_rows = problem.normalize or out.d_weight is not None
+        if needs_whole_rows and self._depth_blocks > 1:
+            sums = self._saved.upstream.new_empty(1, *problem.d.rows.token_shape, problem.dim)
+        return Outputs(out.d, out.d_weight, sums)
+
+    def _finish(self, side: Side, arguments: SideArguments, out: Outputs, launch: Launch) -> None:
+        if out.partial_sums is not None:
+            rows, depth = whole_rows(self._problem.dim), whole_depth(self._problem.dim)
+            finish_kernel[(side.rows.count * ceil_div(side.rows.length, rows),)](
+                arguments, len(out.partial_sums), out, launch.constants, rows, depth, **FUSED
+            )
 
 
-def whole_rows(dim: int) -> int:
-    """How many rows of all D columns a program holds at once."""
-    return min(max(4096 // power_of_two(dim), 1), 32)
-
-
-def backward(problem: Problem, results: Results, upstream: Tensor, wanted: Gradients) -> Gradients:
-    is_sparse = problem.fold.backward is Backward.SPARSE
-    if problem.product.is_integer:  # rows are then loaded with their scales
-        problem = problem._replace(product=FLOAT32)
-    chip, variant = chip_of(problem.q.values.device), variant_of(problem, results)
-    launch = prepare(problem, variant, backward_tile(chip, variant))
-    if not is_sparse:  # the weights are already in `upstream`
-        launch = launch._replace(q=launch.q._replace(weight=None))
-    saved = Saved(upstream, results.token_values, results.winners)
-    out = allocate_gradients(problem, wanted)
-    if wanted.d or wanted.d_weight:
-        _document_gradient(problem, launch, saved, Outputs(out.d, out.d_weight))
-    if is_sparse and (wanted.q or wanted.q_weight):
-        _sparse_query_gradient(problem, launch, saved, Outputs(out.q, out.q_weight))
-    elif wanted.q or wanted.mu or wanted.sigma:
-        kernels = _dense_query_gradient(problem, launch, saved, out.q, wanted.mu or wanted.sigma)
-        out = with_kernel_gradients(out, kernels, wanted)
-    return out
-
-
-def _gradient_depth(problem: Problem) -> tuple[int, int]:
-    """The columns that one program sums, and how many programs cover D."""
-    dim = problem.dim
-    depth = gradient_depth(dim)
-    return depth, ceil_div(dim, depth)
-
-
-def _finish(
-    side: Side, rows_of: SideArguments, sums: Tensor, out: Outputs, constants: Constants
-) -> None:
-    rows = whole_rows(constants.dim.value)
-    grid = (side.rows.count * ceil_div(side.rows.length, rows),)
-    finish_kernel[grid](
-        rows_of,
-        sums,
-        len(sums),
-        out,
-        constants,
-        rows,
-        max(power_of_two(constants.dim.value), 8),
-        **FUSED,
-    )
-
-
-def _document_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
-    d, constants, (depth, depth_blocks) = problem.d, launch.constants, _gradient_depth(problem)
-    sums = None if depth_blocks == 1 else saved.upstream.new_empty(1, *d.values.shape)
-    grid = (d.rows.count * ceil_div(d.rows.length, constants.columns.value), depth_blocks)
-    policy, pairs = FOLDS[problem.fold.name], pairs_by_document(problem)
-    # A masked query token has no winner, so the max need not wait for the mask.
-    q = launch.q._replace(mask=None) if problem.fold.backward is Backward.SPARSE else launch.q
-    document_kernel[grid](
-        q,
-        launch.d,
-        launch.pairing,
-        policy,
-        launch.settings,
-        saved,
-        *pairs,
-        sums,
-        out,
-        constants,
-        depth,
-        **launch.options,
-    )
-    if sums is not None:
-        _finish(d, launch.d, sums, out, constants)
-
-
-def _sparse_query_gradient(problem: Problem, launch: Launch, saved: Saved, out: Outputs) -> None:
-    constants = launch.constants
-    shape = whole_rows(constants.dim.value), max(power_of_two(constants.dim.value), 8)
-    sparse_query_kernel[(problem.q.rows.count * problem.q.rows.length,)](
-        launch.q, launch.d, launch.pairing, saved, out, constants, *shape, **FUSED
-    )
-
-
-def _dense_query_gradient(
-    problem: Problem, launch: Launch, saved: Saved, gradient: Tensor | None, wants_kernels: bool
-) -> Tensor | None:
-    """Fills `gradient`, and returns that of mu and sigma as `[2, K]` if it is wanted."""
-    constants, new = launch.constants, saved.upstream.new_empty
-    depth, depth_blocks = _gradient_depth(problem)
-    sums = None if gradient is None else new(launch.slices, *gradient.shape)
-    kernels = new(launch.programs, 2, constants.padded_width.value) if wants_kernels else None
-    policy = FOLDS[problem.fold.name]
-    dense_query_kernel[(launch.programs, 1 if sums is None else depth_blocks)](
-        launch.q,
-        launch.d,
-        launch.pairing,
-        policy,
-        launch.settings,
-        saved,
-        sums,
-        kernels,
-        constants,
-        depth,
-        **launch.options,
-    )
-    if sums is not None:
-        _finish(problem.q, launch.q, sums, Outputs(gradient, None), constants)
-    return None if kernels is None else kernels.sum(0)[:, : constants.width.value]
+def _on_boundary(tensor: Tensor) -> Tensor:
+    """Triton would compile other kernels for a tensor that starts elsewhere."""
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
