@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from support import backends
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "no-shrinking", settings.get_profile("repeatable"), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("repeatable")
 
 
@@ -20,6 +24,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="also run what is too slow for CI")
     parser.addoption("--examples", type=int, help="random cases per backend in the property tests")
+    parser.addoption("--collection", type=Path, help="a folder of real texts, in BEIR's layout")
     parser.addoption("--require-gpu", action="store_true", help="fail when there is no GPU")
 
 
