@@ -66,7 +66,7 @@ def load_rows(
 
     Zeros stand in for rows that are not wanted, and past D. Integers come without their scale.
     """
-    pointers, elements = side.rows + starts * side.alignment, first + tl.arange(0, DEPTH)
+    pointers, elements = side.rows + starts * side.alignment, tl.arange(0, DEPTH) + first
     rows = side.decode(side, Block(pointers, tokens, wanted, first, elements), CONST)
     if side.scale is not None and CONST.product != tl.int8:
         scales = rounded(tl.load(side.scale + tokens, wanted, 0.0), CONST.product)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2E = tl.constexpr(1.4426950408889634)
+LARGEST = tl.constexpr(3.4e38)
 NAN = tl.constexpr(0x7FC00000)  # as bits: Triton takes a NaN global for one that has changed
 
 
@@ -84,6 +86,8 @@ class Constants:
     rows: tl.constexpr
     columns: tl.constexpr
     depth: tl.constexpr
+    resident: tl.constexpr
+    lanes: tl.constexpr
     dim: tl.constexpr
     product: tl.constexpr  # the type that rows are loaded as
     precision: tl.constexpr  # of float32 products

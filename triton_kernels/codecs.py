@@ -62,7 +62,7 @@ def _signs(
 ) -> tl.tensor:
     """Two multiplications make four bytes of +1 or -1 from four bits."""
     shape: tl.constexpr = (block.rows.shape[0], block.elements.shape[0])
-    columns = block.first // 8 + tl.arange(0, shape[1] // 8)
+    columns = tl.arange(0, shape[1] // 8) + block.first // 8
     inside = block.wanted[:, None] & (columns < side.columns)[None, :]
     stored = tl.load(block.rows[:, None] + columns[None, :], inside, 0).to(tl.int32) ^ FLIPPED
     halves = tl.join(stored, stored >> 4) if LOW_FIRST else tl.join(stored >> 4, stored)

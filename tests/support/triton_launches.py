@@ -12,15 +12,16 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
 import lateops._backends.triton
-from lateops.triton_kernels import launch, repeats
-from lateops.triton_kernels.tiles import Chip
+from lateops._backends.triton import forward_pass, launch, repeats
+from lateops._backends.triton.tiles import Chip
 from support import builds
-from support.triton_offline import run_case
+from support.cases import Inputs
 
 ON_LAUNCH = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_uint), ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p)
@@ -48,7 +49,7 @@ class FakeDriver:
         driver.get_device_capability = lambda _: (9, 0)
         triton.runtime.driver.set_active(driver)
         lateops._backends.triton.INTERPRETED = True
-        launch.chip_of = lambda _: Chip(90, 132)
+        launch._chip_of = lambda _: Chip(90, 132)
         CompiledKernel.launch_metadata = lambda kernel, *_: setattr(self, "kernel", kernel)
 
     def note(self, config, function, parameters):
@@ -60,18 +61,25 @@ class FakeDriver:
 _driver = cache(FakeDriver)
 
 
+def run_case(case, trains):
+    with torch.set_grad_enabled(trains):
+        result = getattr(lateops, case.op)(**Inputs(case).arguments(), backend="triton")
+    if trains:
+        result.sum().backward()
+
+
 def forward_launches(cases):
     """For each forward call: whether it was a repeat, its launch, and Triton's own for it."""
-    driver, forward, found = _driver(), launch.forward, []
+    driver, forward, found = _driver(), lateops._backends.triton.forward, []
 
     def both_ways(problem, results):
-        with mock.patch.object(launch, "_prepare", wraps=launch._prepare) as planner:
+        with mock.patch.object(forward_pass, "prepare", wraps=launch.prepare) as planner:
             forward(problem, results)
-        with mock.patch.object(repeats, "_repeat_of", return_value=repeats.Repeat()):
+        with mock.patch.object(repeats, "_shape_of", return_value=repeats.Shape()):
             forward(problem, results)
         found.append((not planner.called, *driver.launches[-2:]))
 
-    with mock.patch.object(launch, "forward", both_ways):
+    with mock.patch.object(lateops._backends.triton, "forward", both_ways):
         for case in cases:
             run_case(case, False)
     return found

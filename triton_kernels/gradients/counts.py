@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lateops.triton_kernels.arguments import Settings
-from lateops.triton_kernels.folds import LOG2E
+from lateops.triton_kernels.arguments import LOG2E, Settings
 from lateops.triton_kernels.gradients.pairs import Notes, Saved
 
 Z_UNIT = tl.constexpr((LOG2E.value / 2) ** 0.5)  # in which a height is 2^(-z^2)

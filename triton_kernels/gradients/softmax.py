@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lateops.triton_kernels.arguments import Settings
-from lateops.triton_kernels.folds import LARGEST, LOG2E
+from lateops.triton_kernels.arguments import LARGEST, LOG2E, Settings
 from lateops.triton_kernels.gradients.pairs import Notes, Saved
 
 NOTES = tl.constexpr(2)  # the best similarity, and the upstream gradient over the total

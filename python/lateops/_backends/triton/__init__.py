@@ -32,7 +32,10 @@ _capability = cache(torch.cuda.get_device_capability)
 
 
 def declines(problem: Problem) -> str | None:
-    values = problem.q.values
+    return refusal_of(problem.q.values)
+
+
+def refusal_of(values: Tensor) -> str | None:
     if INTERPRETED and values.is_cpu:
         return None
     if not values.is_cuda:

@@ -6,10 +6,11 @@ from lateops._backends.triton import repeats
 from lateops._backends.triton.launch import chip_of, prepare
 from lateops._backends.triton.tiles import Tile, forward_tiles
 from lateops._backends.triton.variants import Variant, variant_of
-from lateops._core.folds import Backward
 from lateops._core.problem import Problem, Results
-from lateops.triton_kernels.folds import ARGMAX, FOLDS
-from lateops.triton_kernels.forward import Outputs, forward_kernel
+from lateops.triton_kernels.forward.folds import FOLDS, WITH_WINNERS
+from lateops.triton_kernels.forward.kernel import forward_kernel
+from lateops.triton_kernels.forward.results import GRANULE, Outputs
+from lateops.triton_kernels.forward.schedule import DOCUMENTS
 
 
 class Call:
@@ -38,13 +39,18 @@ class Call:
     def _launch(self, tile: Tile | None, multiprocessors: int | None) -> None:
         problem, results, variant = self._problem, self._results, self.variant
         chip = chip_of(problem.q.values.device)
-        launch = prepare(problem, variant, tile or self.tiles()[0], multiprocessors)
+        launch = prepare(
+            problem,
+            variant,
+            tile or self.tiles()[0],
+            multiprocessors,
+            GRANULE.value,
+            DOCUMENTS.value,
+        )
         out = Outputs(*results)
         if out.scores is not None and launch.chunks > 1:
             out = out._replace(scores=out.scores.new_empty(launch.chunks, *out.scores.shape))
-        fold = FOLDS[variant.fold]
-        if problem.fold.backward is Backward.SPARSE and (variant.has_winners or variant.d.weighted):
-            fold = ARGMAX
+        fold = (WITH_WINNERS if variant.has_winners or variant.d.weighted else FOLDS)[variant.fold]
         grid = (launch.programs, 1, 1)
         compiled = forward_kernel[grid](
             launch.q,

@@ -95,19 +95,33 @@ def _precision(chip: Chip, variant: Variant) -> str:
     return "tf32" if variant.allows_tf32 else "tf32x3"
 
 
+def _slots_per_program(slots: int, most: int, query_tiles: int, at_once: int) -> int:
+    """As few as fill the waves of programs that the launch needs in any case."""
+    waves = ceil_div(query_tiles * ceil_div(slots, most), at_once)
+    return ceil_div(slots, waves * at_once // query_tiles)
+
+
 def prepare(
-    problem: Problem, variant: Variant, tile: Tile, multiprocessors: int | None = None
+    problem: Problem,
+    variant: Variant,
+    tile: Tile,
+    multiprocessors: int | None = None,
+    granule: int = 1,
+    most_slots: int | None = None,
 ) -> Launch:
-    """`multiprocessors` stands in for the chip's own count. It changes no compiled kernel."""
+    """`multiprocessors` stands in for the chip's own count, and changes no compiled kernel.
+
+    A query's rows in a tile are a multiple of `granule`, and a program takes at most `most_slots`.
+    """
     queries, fold, (listed, slots, candidates) = problem.q.rows, problem.fold, problem.pairing
-    chip = chip_of(problem.q.values.device)
-    span = min(max(queries.length, 1), tile.rows)
-    most_queries = 1 if listed else QUERIES_PER_TILE
+    chip, length = chip_of(problem.q.values.device), max(queries.length, 1)
+    span = min(ceil_div(length, granule) * granule, tile.rows)
+    most_queries = 1 if listed else min(tile.rows // granule, QUERIES_PER_TILE)
     queries_per_tile = min(tile.rows // span, most_queries)
-    chunks = ceil_div(max(queries.length, 1), tile.rows)
+    chunks = ceil_div(length, tile.rows)
     query_tiles = ceil_div(queries.count, queries_per_tile) * chunks
-    programs = tile.programs * (multiprocessors or chip.multiprocessors)
-    slots_per_program = ceil_div(slots, ceil_div(programs, query_tiles))
+    at_once = tile.programs * (multiprocessors or chip.multiprocessors)
+    slots_per_program = _slots_per_program(slots, most_slots or slots, query_tiles, at_once)
     slices = ceil_div(slots, slots_per_program)
 
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **FUSED}
@@ -139,6 +153,8 @@ def prepare(
             rows=tile.rows,
             columns=tile.columns,
             depth=tile.depth,
+            resident=tile.resident,
+            lanes=tile.lanes,
             dim=problem.dim,
             product=PRODUCT_TYPES[problem.product],
             precision=_precision(chip, variant),

@@ -24,11 +24,13 @@ class SideVariant(NamedTuple):
     columns: int  # stored, in a row
     alignment: int  # in stored columns, of the strides and a row's length; 16 bytes at most
     aligned: bool  # every row starts at a multiple of 16 bytes
+    copy_bytes: int  # of the widest copy that Triton can prove aligned
     packed: bool
     grouped: bool  # 4-D, with first two axes that cannot be merged
     masked: bool
     weighted: bool
     scaled: bool
+    has_centroids: bool
 
 
 class Variant(NamedTuple):
@@ -68,11 +70,13 @@ def _side_variant(side: Side) -> SideVariant:
         columns=values.shape[-1],
         alignment=alignment,
         aligned=math.gcd(alignment * values.itemsize, values.data_ptr()) == VECTOR_BYTES,
+        copy_bytes=values.itemsize * (1 if values.data_ptr() % VECTOR_BYTES else alignment),
         packed=side.rows.offsets is not None,
         grouped=has_groups and strides.group != strides.item * values.shape[1],
         masked=side.mask is not None,
         weighted=side.weight is not None,
         scaled=side.tables.scale is not None,
+        has_centroids=side.tables.centroids is not None,
     )
 
 

@@ -1,0 +1,1 @@
+"""The forward kernel: its schedule, its products, its folds and its results."""
