@@ -54,8 +54,8 @@ def filters(count: int) -> Rows:
         yield from raced(calls, f"all {count:,}", search, "1.15x")
 
     single, halved = Corpus(d), Corpus(d.half())
-    for work, options in {"exclude 10": {"exclude": half[:10]}, "k = 1,000": {"k": 1000}}.items():
-        ours, other = (partial(c.search, q, **{"k": K} | options) for c in (halved, single))
+    for work, k, exclude in [("exclude 10", K, half[:10]), ("k = 1,000", 1000, None)]:
+        ours, other = (partial(c.search, q, k, exclude=exclude) for c in (halved, single))
         yield from raced({f"{work}, float16 rows": ours}, "float32 rows", other, "1.15x")
 
 

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -218,6 +219,27 @@ def test_two_processes_write_while_a_third_reads(apart, tmp_path):
     corpus = Corpus.open(tmp_path / "new")
     assert corpus.ids == list(range(1, 120, 2))
     assert sorted(corpus[id][0, 0] for id in corpus) == [1] * 30 + [2] * 30
+
+
+def write_in_a_child_forked_during_a_write():
+    corpus, began, may_end = Corpus(documents([0])), threading.Event(), threading.Event()
+
+    def slow_batches():
+        began.set()
+        may_end.wait()
+        yield documents([1])
+
+    writer = threading.Thread(target=corpus.add, args=[slow_batches()])
+    writer.start()
+    began.wait()
+    code = exit_code(forked(lambda: (signal.alarm(30), corpus.remove(0))))
+    may_end.set()
+    writer.join()
+    return code, whole_ids(corpus)
+
+
+def test_a_child_forked_during_a_write_does_not_hang(apart):
+    assert apart(write_in_a_child_forked_during_a_write) == (0, [0, 1])
 
 
 def test_a_reader_keeps_its_state_until_it_refreshes(tmp_path):

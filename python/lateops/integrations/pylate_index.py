@@ -56,6 +56,14 @@ class Index:
             documents_ids: N ids, or one.
             documents_embeddings: What the model's `encode` gave: N items `[L, D]`, or one.
             batch_size: PyLate's other indexes take it. Here it changes nothing.
+
+        Example:
+            >>> import tempfile, torch
+            >>> from lateops.integrations.pylate_index import Index
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> index = Index(folder.name).add_documents(["a", "b"], torch.eye(2)[:, None])
+            >>> index.corpus.ids
+            ['a', 'b']
         """
         self.corpus.add(documents_embeddings, ids=documents_ids)
         return self
@@ -65,6 +73,14 @@ class Index:
 
         Args:
             documents_ids: A collection of ids, or one.
+
+        Example:
+            >>> import tempfile, torch
+            >>> from lateops.integrations.pylate_index import Index
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> index = Index(folder.name).add_documents(["a", "b"], torch.eye(2)[:, None])
+            >>> index.remove_documents(["a", "z"]).corpus.ids
+            ['b']
         """
         self.corpus.refresh()
         ids = read_ids("documents_ids", documents_ids).tolist()
@@ -79,6 +95,14 @@ class Index:
 
         Returns:
             Lists of the same lengths, with each document's tokens `[L, D]`.
+
+        Example:
+            >>> import tempfile, torch
+            >>> from lateops.integrations.pylate_index import Index
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> index = Index(folder.name).add_documents(["a", "b"], torch.eye(2)[:, None])
+            >>> index.get_documents_embeddings([["b"]])
+            [[tensor([[0., 1.]])]]
         """
         return [[self.corpus[id] for id in ids] for ids in documents_ids]
 

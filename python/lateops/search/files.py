@@ -48,6 +48,11 @@ def _size(dtype: torch.dtype, shape: Any) -> int:
     return dtype.itemsize * math.prod(shape)
 
 
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])  # one element may have any stride
+    return flat.view(torch.uint8).numpy().data
+
+
 def write(file: IO[bytes], stream: Stream, metadata: dict[str, str]) -> None:
     """Adds "checksum" to the metadata, which covers the rest of it and every tensor."""
     sizes = {name: _size(*entry) for name, entry in stream.shapes.items()}
@@ -65,8 +70,7 @@ def write(file: IO[bytes], stream: Stream, metadata: dict[str, str]) -> None:
     for piece in stream.pieces:
         for name, tensor in piece.items():
             if tensor.numel():
-                data = tensor.to("cpu", stream.shapes[name][0]).reshape(-1).contiguous()
-                data = data.as_strided(data.shape, (1,)).view(torch.uint8).numpy().data
+                data = _bytes_of(tensor.to("cpu", stream.shapes[name][0]))
                 file.seek(start + entries[name]["data_offsets"][0] + written[name])
                 written[name] += file.write(data)
                 sums[name] = zlib.crc32(data, sums[name])

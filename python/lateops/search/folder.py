@@ -115,7 +115,7 @@ class Folder(Store):
                 durable.sync_folder(self.path.parent)
 
     def to(self, device: torch.device) -> "Folder":
-        with self._lock:
+        with self._turn():
             moved = copy.copy(self)
         Store.__init__(moved, moved.state, device)
         return moved

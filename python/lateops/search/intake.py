@@ -49,8 +49,7 @@ class Intake:
                 yield from map(self._filled_in, blanks)
                 blanks.clear()
             if dim_of(side) and side.rows.count:
-                is_elsewhere = side.rows.like.device != self.device
-                yield on_device(side.joined(), self.device) if is_elsewhere else side
+                yield self._moved(side)
         if blanks and not self.encoding.dim:
             raise ValueError("no document of d has a token to tell D; pass [0, D] tensors")
         yield from map(self._filled_in, blanks)
@@ -70,6 +69,11 @@ class Intake:
         self.is_settled = self.is_settled or side.rows.count > 0
         self.device = self.device or side.rows.like.device
         self.store.device = self.store.device or self.device
+
+    def _moved(self, side: Side) -> Side:
+        if self.device is None or side.rows.like.device == self.device:
+            return side
+        return on_device(side.joined(), self.device)
 
     def _filled_in(self, blank: Side) -> Side:
         like = torch.empty(0, self.encoding.dim, dtype=torch.float32, device=self.device)

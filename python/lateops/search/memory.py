@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -42,7 +43,9 @@ class Store:
     def __init__(self, state: State, device: torch.device | None) -> None:
         self.device = device  # None until documents tell it
         self.state = replace(state, segments=tuple(map(self._placed, state.segments)))
-        self._lock, self._is_busy = threading.RLock(), False
+        # By process id, since a fork copies a lock but not the thread that holds it.
+        self._locks: dict[int, threading.RLock] = {}
+        self._busy_in: int | None = None
 
     def to(self, device: torch.device) -> "Store":
         return Store(self.state, device)
@@ -59,14 +62,15 @@ class Store:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with self._lock:
-            if self._is_busy:
+        process = os.getpid()
+        with self._locks.setdefault(process, threading.RLock()):
+            if self._busy_in == process:
                 raise RuntimeError("a corpus cannot be changed by the batches that it is adding")
             try:
-                self._is_busy = True
+                self._busy_in = process
                 yield
             finally:
-                self._is_busy = False
+                self._busy_in = None
 
     def may_rewrite(self, segment: Segment) -> bool:
         """Unasked. A loaded file may be larger than memory."""

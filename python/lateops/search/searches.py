@@ -25,7 +25,7 @@ class Search:
     ) -> None:
         state.require_unchanged_files()
         encoding = state.encoding
-        if not state.segments and state.is_new:  # so any query fits, and finds nothing
+        if state.is_new:  # so any query fits, and finds nothing
             dim = encoding.dim or dim_of(read_side("q", q)[0]) or 1
             encoding = encoding._replace(dim=dim, signed=sign is not None)
         self.state = state
@@ -50,8 +50,9 @@ class Search:
     def top(self, k: int, candidates: Any, shortlist: int | None, backend: str) -> TopK:
         state = self.state
         if candidates is None:
-            options = {"shortlist": shortlist, "with_empty": True, "backend": backend}
-            scores, positions = ranking.best(state.parts, self.q, k, **options)
+            scores, positions = ranking.best(
+                state.parts, self.q, k, shortlist=shortlist, with_empty=True, backend=backend
+            )
         else:
             listed = self._positions_of(candidates)
             if state.parts:
