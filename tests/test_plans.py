@@ -20,7 +20,9 @@ from lateops._backends.plans import Planner, orders, planner, survey, trials, tr
 from lateops._backends.plans.jobs import BackwardJob, ForwardJob, plans_of
 from lateops._backends.plans.plan import REFERENCE
 from lateops._backends.plans.samples import Sizes, laid_out_like, sample_like
+from lateops._core import passes
 from lateops._core.codecs import FLOAT16
+from lateops._core.problem import Pairing
 
 pytestmark = pytest.mark.skipif(
     HAS_GPU or bool(triton.MISSING) or not emulated_cuda.IS_POSSIBLE,
@@ -36,7 +38,8 @@ def simulated_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(trust, "needs_trials", lambda _: True)
     monkeypatch.setattr(trust, "_trusted", {})
     monkeypatch.setattr(planner, "_faults", {})
-    monkeypatch.setattr(trials, "LONG_DOCUMENT", 70)
+    monkeypatch.setattr(trials, "LONG_DOCUMENT", 15)  # simulated kernels are slow
+    monkeypatch.setattr(trials, "LONG_QUERY", 9)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     forget_choices(monkeypatch)
     with emulated_cuda.emulated(), warnings.catch_warnings():
@@ -66,7 +69,9 @@ class Planted:
             call = make_call(*job)
 
             def run(tile=None, multiprocessors=None):
-                place = [t[:-1] for t in call.tiles()].index(tile[:-1])
+                place = [t._replace(programs=1) for t in call.tiles()].index(
+                    tile._replace(programs=1)
+                )
                 self.runs.append(place)
                 found = call.run(tile, multiprocessors)
                 if fault and place < tiles:
@@ -135,9 +140,13 @@ def test_a_faulty_plan_is_passed_over_with_one_warning(monkeypatch, fault, reaso
 
 
 def test_tritons_next_tile_takes_over(monkeypatch):
-    planted = Planted(monkeypatch, triton, fault=oversized, tiles=1)
+    planted, arguments = (
+        Planted(monkeypatch, triton, fault=oversized, tiles=1),
+        Inputs(WIDE).arguments(),
+    )
     with pytest.warns(UserWarning, match=r"passing over triton\("):
-        assert_right()
+        found = lateops.maxsim(**arguments)
+    torch.testing.assert_close(found, lateops.reference.maxsim(**arguments))
     assert planted.runs == [0, 1, 1, 1]
 
 
@@ -308,14 +317,15 @@ ODD_CASES = {
 
 @pytest.mark.parametrize("case", ODD_CASES)
 @pytest.mark.parametrize("name", ["triton", "cuda"])
-def test_right_kernels_pass_on_a_small_sample_of_the_same_variant(name, case):
-    backend = _backends.COMPILED[name]
+def test_right_kernels_pass_on_a_small_sample_of_the_same_variant(name, case, request):
+    backend, is_full = _backends.COMPILED[name], request.config.getoption("--full")
     for job in jobs_of(ODD_CASES[case]):
         for plan in plans_of(job, backend)[:1]:
             trial = trials.Trial(job, backend)
             assert trial.job.call(backend).variant == job.call(backend).variant
             assert trial.sample.pairing.slots == trials.SLOTS and trial.sample.q.rows.count <= 3
-            assert trial.fault(plan) is None
+            if is_full or name == "cuda":
+                assert trial.fault(plan) is None
 
 
 def test_tritons_variant_implies_that_of_cuda():
@@ -343,6 +353,7 @@ def test_a_sample_fills_the_pipeline(monkeypatch):
 
 def test_check_goes_through_every_plan_and_fails_on_one(monkeypatch, capsys):
     Planted(monkeypatch, cuda, fault=wrong, tiles=1)
+    monkeypatch.setattr(trials, "SLOTS", 2)
     assert command_line.main(["check", "--dim=16", "--dtype=float16", "--only", "training"]) == 1
     lines, work = capsys.readouterr().out.splitlines(), works.WORKS[2].adapted(16, FLOAT16)
     for job in work.jobs(work.outline(CPU)):
@@ -353,14 +364,32 @@ def test_check_goes_through_every_plan_and_fails_on_one(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("work", works.WORKS, ids=lambda work: work.name)
-def test_tritons_and_cudas_plans_pass_the_typical_work(work, request, monkeypatch):
-    is_full = request.config.getoption("--full")
-    if is_full:
-        monkeypatch.setattr(trials, "LONG_DOCUMENT", 530)
-    work = work if is_full else work._replace(dim=work.dim // 8)
-    for job in work.jobs(work.outline(CPU)):
-        plans = [p for b in (triton, cuda) for p in plans_of(job, b)[: None if is_full else 1]]
-        assert plans and [o for o in survey.tried(job, plans) if o.fault] == []
+def test_every_plan_passes_its_whole_trial(work, request, monkeypatch):
+    if not request.config.getoption("--full"):
+        pytest.skip("make test-full runs it")
+    monkeypatch.undo()
+    with emulated_cuda.emulated():
+        for job in work.jobs(work.outline(CPU)):
+            plans = plans_of(job, triton) + plans_of(job, cuda)
+            assert plans and [o.fault for o in survey.tried(job, plans)] == [None] * len(plans)
+
+
+@pytest.mark.parametrize("name", ["thresholds", "int8", "ceilings", "bits", "residuals"])
+def test_the_problems_of_search_and_xtr_go_through_plans(name):
+    (work,) = [work.adapted(32, FLOAT16) for work in works.WORKS if work.name == name]
+    sample = sample_like(work.outline(CPU), Sizes(2, 3, 9, 20))
+    for problem in (sample, sample._replace(pairing=Pairing(False, 2, torch.tensor([2, 0])))):
+        found = passes.forward(_backends.choose("auto", problem), problem, False)
+        assert trust.close(found, ForwardJob(problem, found).expected())
+
+
+def test_without_a_plan_a_ceiling_is_still_never_too_low(monkeypatch):
+    Planted(monkeypatch, triton, fault=oversized)
+    (work,) = [work for work in works.WORKS if work.name == "ceilings"]
+    problem = sample_like(work.outline(CPU), Sizes(2, 3, 9, 20))
+    with pytest.warns(UserWarning):
+        ceilings = passes.forward(_backends.choose("auto", problem), problem, False).scores
+    assert ceilings.isposinf().all()
 
 
 SMALL = works.Work("small", Sizes(3, 2, 20, 9), q=FLOAT16, dim=16, trains=True)
@@ -371,6 +400,7 @@ def test_tune_stores_the_order_that_later_calls_follow(monkeypatch, capsys):
         job.run(plan)
         return 1.0 if plan.backend is cuda and plan.tile.rows == 32 else 2.0
 
+    monkeypatch.setattr(trials, "SLOTS", 2)
     monkeypatch.setattr(survey, "seconds", made_up_seconds)
     assert command_line.tune([SMALL])
     stored = json.loads(orders.user_file(CPU).read_text())

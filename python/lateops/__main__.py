@@ -9,7 +9,7 @@ from importlib import metadata, util
 import torch
 
 import lateops
-from lateops._backends import COMPILED, cpu, triton
+from lateops._backends import COMPILED, cpu
 from lateops._backends.plans import orders, survey
 from lateops._backends.plans.jobs import Job, plans_of
 from lateops._backends.plans.trials import DISAGREES, Trial
@@ -36,10 +36,10 @@ def _describe_machine() -> None:
 
 def _is_usable(name: str) -> bool:
     """Says why, if it is not."""
-    runs_here = name == "cpu" or _gpu().type == "cuda" or (name == "triton" and triton.INTERPRETED)
-    reason = COMPILED[name].MISSING or (None if runs_here else "torch finds no GPU")
+    reason = COMPILED[name].MISSING
     if not reason and name != "cpu":
         reason = COMPILED[name].declines(WORKS[0].outline(_gpu()))
+        reason = "torch finds no GPU" if reason and _gpu().type == "cpu" else reason
     if reason:
         print(f"{name}: not usable: {reason}")
     return not reason

@@ -8,26 +8,30 @@ import torch
 from torch import Tensor
 
 from lateops._backends import reference
-from lateops._backends.plans.jobs import Job
+from lateops._backends.plans.jobs import BackwardJob, Job
 from lateops._backends.plans.plan import Plan
 from lateops._backends.plans.samples import Sizes, laid_out_like, sample_like
 from lateops._backends.plans.trust import close, fault_in
 from lateops._core import passes
+from lateops._core.folds import Backward
 from lateops._core.parts import document_ids
-from lateops._core.problem import Problem
 
 SLOTS = 5
 # Enough tiles to fill any pipeline, and for a backend to split a document between programs.
 LONG_DOCUMENT = 530
+# The sparse backward pass streams the query tokens that a few document rows have won.
+LONG_QUERY, SHORT_DOCUMENT = 700, 40
 NEGLIGIBLE = 1e-3  # samples have results of about 1, so this is the rounding of one that cancels
 DISAGREES = "disagrees with the reference"
 
 
-def _sizes_to_try(problem: Problem) -> Iterator[Sizes]:
+def _sizes_to_try(job: Job) -> Iterator[Sizes]:
     """The problem's own come last, in case its variant depends on them."""
-    q, d, pairing = problem.q.rows, problem.d.rows, problem.pairing
+    q, d, pairing = job.problem.q.rows, job.problem.d.rows, job.problem.pairing
+    if isinstance(job, BackwardJob) and job.problem.fold.backward is Backward.SPARSE:
+        yield Sizes(2, SLOTS, LONG_QUERY, SHORT_DOCUMENT)
     queries = [(3, 45), (3, 37), (2, 140), (2, 13), (q.count, max(q.length, 1))]
-    d_lengths = [LONG_DOCUMENT, 40, max(d.length, 1)]
+    d_lengths = [LONG_DOCUMENT, SHORT_DOCUMENT, max(d.length, 1)]
     for slots, d_length, (count, q_length) in itertools.product(
         (SLOTS, pairing.slots), d_lengths, queries
     ):
@@ -39,7 +43,7 @@ class Trial:
 
     def __init__(self, job: Job, backend: ModuleType | None = None) -> None:
         """With a GPU backend, the sample has the job's variant there."""
-        for sizes in _sizes_to_try(job.problem):
+        for sizes in _sizes_to_try(job):
             sample = sample_like(job.problem, sizes)
             self.job = job.over(laid_out_like(sample, job.problem))
             if backend is None or self.job.call(backend).variant == job.call(backend).variant:
