@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 from races import races
 
-import lateops
 from lateops._backends import triton as backend
 from lateops._backends.plans.jobs import plans_of
 from lateops._backends.plans.samples import Sizes
@@ -24,7 +23,6 @@ from lateops._backends.plans.works import WORKS, Work
 from lateops._core import codecs
 from lateops._core.folds import Counts
 from lateops._core.limits import MAX_DIM, MAX_KERNELS
-from support.cases import Inputs
 
 CPU = torch.device("cpu")
 NAMED = {work.name: work for work in WORKS}
@@ -184,11 +182,3 @@ def planted_fault(target: str, depth: int, sums_squares: bool) -> str | None:
 
     with mock.patch("lateops._backends.plans.plan.Plan.forward", launch):
         return _fault(target, Cell("reranking", 128))
-
-
-def run_case(case, trains):
-    inputs = Inputs(case)
-    with torch.set_grad_enabled(trains):
-        result = getattr(lateops, case.op)(**inputs.arguments(), backend="triton")
-    if trains:
-        result.sum().backward()
