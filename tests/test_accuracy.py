@@ -112,9 +112,7 @@ def test_temperatures(backend, temperature):
 
 @pytest.mark.parametrize("queries, q_length", [(1, 3), (1, 21), (3, 17)])
 def test_a_vanishing_temperature_gives_the_gradient_of_the_max(backend, queries, q_length):
-    """Which it only does if the backward pass finds the forward pass's very similarities."""
-    if backend.name == "triton":
-        pytest.skip("its two passes have tiles of different shapes, which may round differently")
+    """Rounding in the backward pass's similarities must not be divided by the temperature."""
     torch.manual_seed(0)
     q, d = (
         backend.tokens(torch.randn(*shape, 32)).requires_grad_()

@@ -83,8 +83,10 @@ def check_mixed_dtypes(rank):
         assert_close(scores, whole[rank])
         scores.sum().backward()
         if own.requires_grad:
-            expected = torch.autograd.grad(sum(map(torch.sum, whole)), exact[rank])[0]
-            assert_close(own.grad, expected.to(own.dtype))
+            # Each rank's share may be rounded to 16 bits, and so is their sum.
+            shares = [torch.autograd.grad(each.sum(), exact[rank])[0] for each in whole]
+            bound = torch.finfo(own.dtype).eps * sum(share.abs() for share in shares)
+            assert ((own.grad - sum(shares)).abs() <= bound).all()
 
 
 def check_bits(rank):

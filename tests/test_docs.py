@@ -1,4 +1,7 @@
-"""Every Python block in the docs runs, each page's blocks in order and in one namespace."""
+"""Every Python block in the docs runs, each page's blocks in order and in one namespace.
+
+A block that needs a library which is not installed is reported as skipped.
+"""
 
 import re
 import subprocess
@@ -8,35 +11,46 @@ from importlib.util import find_spec
 import pytest
 from support.builds import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 
 
-def is_installed(block):
-    """PyLate and sentence-transformers 6 cannot share an environment; each runs its blocks."""
-    if "MultiVectorEncoder" in block:
-        return not find_spec("pylate")
-    return all(
-        find_spec(name) for name in re.findall(r"^(?:from|import) (\w+)", block, re.MULTILINE)
-    )
+def missing(block):
+    if "MultiVectorEncoder" in block and find_spec("pylate"):
+        return "sentence-transformers 6, which cannot share an environment with PyLate"
+    imported = re.findall(r"^(?:from|import) (\w+)", block, re.MULTILINE)
+    return next((name for name in imported if not find_spec(name)), None)
+
+
+def run_on_two_ranks(block, folder, monkeypatch):
+    (folder / "sharded.py").write_text(block)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    subprocess.run([*torchrun, "--master-addr=127.0.0.1", "sharded.py"], check=True, timeout=120)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, subtests):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), f"a link to {target} is broken"
-    for block in filter(is_installed, re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
-        if "init_process_group" not in block:
-            exec(block, namespace)
-            continue
-        (tmp_path / "sharded.py").write_text(block)
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-        ]
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        subprocess.run([*torchrun, "sharded.py"], check=True, timeout=120)
+    text, namespace, lacking = page.read_text(), {}, None
+    for found in re.finditer(r"```python\n(.*?)```", text, re.DOTALL):
+        block = found[1]
+        with subtests.test(line=text.count("\n", 0, found.start()) + 1):
+            # A block without imports of its own goes on from the one before it.
+            lacking = missing(block) if re.search(r"\bimport ", block) else lacking
+            if lacking:
+                pytest.skip(f"it needs {lacking}")
+            if "init_process_group" in block:
+                run_on_two_ranks(block, tmp_path, monkeypatch)
+            else:
+                exec(block, namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), f"the link to {path} is broken"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors, f"{path} has no heading {anchor}"

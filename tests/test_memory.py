@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -225,12 +226,11 @@ def test_nothing_is_read_past_a_tensor(backend, at_end, dim):
             return total, *torch.autograd.grad(total.sum(), (q, d))
 
         torch.testing.assert_close(step(*guarded), step(*plain), rtol=0, atol=0)
-    for precision in ("int8", "binary") if backend.name == "cpu" else ():
+    for precision in ("int8", "binary", "4bit", "2bit") if backend.name == "cpu" else ():
         corpus = lateops.Corpus(plain[1], d_sign=signs[1], precision=precision)
-        expected = corpus.topk(plain[0], 2, q_sign=signs[0])
-        tables = type(corpus._tables)(
-            *(t if t is None else fenced(t, at_end) for t in corpus._tables)
-        )
-        torch.testing.assert_close(
-            corpus._set(tables, precision, dim).topk(plain[0], 2, q_sign=signs[0]), expected
-        )
+        search = partial(corpus.topk, plain[0], 1, q_sign=signs[0])
+        search = partial(search, shortlist=1) if precision.endswith("bit") else search
+        expected = search()
+        for table in corpus._store.state.segments[0].tables.tensors.values():
+            table.set_(fenced(table, at_end))
+        torch.testing.assert_close(search(), expected)

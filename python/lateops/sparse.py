@@ -110,7 +110,13 @@ def _assemble(
 
 
 class Clauses(NamedTuple):
-    """Queries that are sums of OR clauses. The last two are padded to `[Nq, terms]`."""
+    """Queries that are sums of OR clauses.
+
+    Attributes:
+        terms: Each query's tokens, one for each term.
+        weight: `[Nq, most terms]`, each term's weight.
+        clause: `[Nq, most terms]`, the number of each term's clause.
+    """
 
     terms: Packed
     weight: Tensor

@@ -20,7 +20,7 @@ from lateops._input.arguments import as_count, as_number
 from lateops._input.calls import Axes, describe, without_axes
 from lateops.ops import EMPTY_SCORE, Numbers, Tokens
 
-COUNTS_AT_ONCE = 1 << 18
+COUNTS_AT_ONCE = 1 << 17
 
 
 def xtr_maxsim(
@@ -112,36 +112,38 @@ def _retrieve(problem: Problem, top_k: int, backend: str) -> tuple[Tensor, Tenso
     terms = run(problem, backend).token_values
     with torch.no_grad():
         has_term = real_tokens(problem.q)[:, None, :] & has_real_tokens(problem.d)[None, :, None]
-        best = terms.masked_fill(~has_term, -torch.inf).transpose(1, 2)
-        among_top = _among_top(problem, best, top_k, backend).transpose(1, 2)
-        retrieved = (among_top & has_term) | terms.isnan()
+        is_nan = terms.isnan()
+        negated = terms.neg().masked_fill_(is_nan | ~has_term, torch.inf).transpose(1, 2)
+        among_top = _among_top(problem, negated, top_k, backend).transpose(1, 2)
+        retrieved = (among_top & has_term) | is_nan
     return terms.where(retrieved, 0), retrieved
 
 
-def _among_top(problem: Problem, best: Tensor, top_k: int, backend: str) -> Tensor:
-    """Which of the best similarities, `[Nq, Lq, Nd]`, are among their query token's top k."""
+def _among_top(problem: Problem, negated: Tensor, top_k: int, backend: str) -> Tensor:
+    """Which of the documents' best similarities are among their query token's top k.
+
+    They come negated, as `[Nq, Lq, Nd]`, since torch searches only what is sorted in rising order.
+    """
     documents = problem.d.rows.count
     if torch.compiler.is_compiling():  # so that one graph serves more and fewer than top_k
-        best = torch.nn.functional.pad(best, (0, top_k), value=-torch.inf)
-    ranked, order = best.sort(descending=True, stable=True)
+        negated = torch.nn.functional.pad(negated, (0, top_k), value=torch.inf)
+    ranked, order = negated.sort(stable=True)
     ranked, order = ranked[..., :top_k].contiguous(), order[..., :top_k]
-    ranks = torch.arange(ranked.shape[-1], device=best.device)
-    # Equal ones are not counted as higher, but those that are ranked earlier take up places too.
-    ties_before = ranks - torch.searchsorted(-ranked, -ranked)
 
     # Rank `last` is retrieved, and rank `last + span` is not.
-    last = order.new_zeros(*order.shape[:2], 1)
-    span = ranked.shape[-1]
-    steps = torch.arange(1, THRESHOLDS + 1, device=best.device)
+    last, span = order.new_zeros(*order.shape[:2], 1), ranked.shape[-1]
+    steps = torch.arange(1, THRESHOLDS + 1, device=order.device)
     while span > 1 and documents:
         span = -(-span // (THRESHOLDS + 1))
         probes = last + span * steps
         known = probes.clamp(max=ranked.shape[-1] - 1)
-        higher = _count_higher(problem, ranked.gather(2, known), backend)
-        fits = (probes == known) & (higher + ties_before.gather(2, known) < top_k)
+        probed = ranked.gather(2, known)
+        # Equal ones are not counted as higher, but those that are ranked earlier take places too.
+        ties_before = known - torch.searchsorted(ranked, probed)
+        fits = (probes == known) & (_count_higher(problem, -probed, backend) + ties_before < top_k)
         last = last + span * fits.sum(2, keepdim=True)
-    among_top = torch.zeros_like(best, dtype=torch.bool).scatter(2, order, ranks <= last)
-    return among_top[..., :documents]
+    is_early = torch.arange(ranked.shape[-1], device=order.device) <= last
+    return torch.zeros_like(negated, dtype=torch.bool).scatter(2, order, is_early)[..., :documents]
 
 
 def _count_higher(problem: Problem, thresholds: Tensor, backend: str) -> Tensor:
@@ -152,7 +154,7 @@ def _count_higher(problem: Problem, thresholds: Tensor, backend: str) -> Tensor:
         return run(problem, backend).token_values.sum(1)
     total = torch.zeros_like(thresholds)
     step = max(COUNTS_AT_ONCE // max(thresholds.numel(), 1), 1)
-    step = step if thresholds.is_cpu else 64 * step  # a GPU needs more work for each launch
+    step = step if thresholds.is_cpu else 128 * step  # a GPU needs more work for each launch
     for begin in range(0, documents, step):
         part = sliced(problem.d, begin, min(begin + step, documents))
         piece = problem._replace(d=part, pairing=Pairing(False, part.rows.count))

@@ -113,7 +113,7 @@ class Side:
             return items
         if not is_values:
             return torch.cat(items)
-        packed = lateops.pack(items)
+        packed = lateops.Packed(torch.cat(items), [0, *self.lengths.cumsum(0).tolist()])
         if self.form == "packed":
             return packed
         return torch.nested.nested_tensor_from_jagged(packed.values, packed.offsets)

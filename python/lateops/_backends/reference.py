@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lateops._core.codecs import FLOAT32, FLOAT64
+from lateops._core.codecs import FLOAT32, FLOAT64, Codec
 from lateops._core.limits import NORM_FLOOR
 from lateops._core.parts import document_ids, picked
 from lateops._core.problem import Problem, Results, Side
@@ -20,6 +20,7 @@ from lateops._core.rows import TableRows
 from lateops._core.tracing import is_plain_eager
 
 CHUNK_ELEMENTS = 1 << 24
+WIDENED = Codec("widened", torch.float64, 64)  # rounded to the product, and in the working dtype
 
 
 class Items(NamedTuple):
@@ -32,13 +33,29 @@ class Items(NamedTuple):
     valid: Tensor  # [...]: the id and offsets were in range
 
 
+def _numbers(problem: Problem, side: Side, dtype: torch.dtype) -> Tensor:
+    loaded_as = FLOAT32 if problem.product.is_integer else problem.product
+    return side.codec.decode(side.values, side.tables, problem.dim, loaded_as.dtype).to(dtype)
+
+
+def _ready(problem: Problem, side: Side, dtype: torch.dtype) -> Side:
+    """Rows with gradients are widened before they are gathered, so that those add up in `dtype`."""
+    rows = side.rows
+    parts = rows.trainable if isinstance(rows, TableRows) else [rows.values]
+    trains = torch.is_grad_enabled() and any([part.requires_grad for part in parts])
+    side = side.joined() if trains or not is_plain_eager() else side
+    if not trains:
+        return side
+    rows = side.rows._replace(values=_numbers(problem, side, dtype))  # type: ignore[call-arg]
+    return Side(rows, WIDENED, side.mask, side.weight)
+
+
 def gather(problem: Problem, side: Side, ids: Tensor, dtype: torch.dtype) -> Items:
     """The items `ids`, of any shape, rounded to the problem's product and held in `dtype`."""
     part, tokens = picked(side, ids.flatten())
     real = part.mask
     assert real is not None
-    loaded_as = FLOAT32 if problem.product.is_integer else problem.product
-    rows = side.codec.decode(part.values, part.tables, problem.dim, loaded_as.dtype).to(dtype)
+    rows = part.values if side.codec is WIDENED else _numbers(problem, part, dtype)
     rows = rows.where(real[..., None], 0)
     weight = real.to(dtype) if part.weight is None else part.weight.where(real, 0)
     per_token = [rows, real, weight, tokens.numbers]
@@ -94,22 +111,18 @@ def evaluate(problem: Problem) -> Results:
     if problem.fold.needs_exact_products and (like.is_cpu or like.is_cuda):
         dtype = torch.float64  # out of reach of TF32, which would wreck the exact-match kernel
     queries, ids = torch.arange(problem.q.rows.count, device=like.device), document_ids(problem)
-    if not is_plain_eager() or any(item.requires_grad for item in _items(problem.d)):
-        problem = problem._replace(d=problem.d.joined())
+    q, d = _ready(problem, problem.q, dtype), _ready(problem, problem.d, dtype)
+    problem = problem._replace(q=q, d=d)
 
     kind = like.device.type
     can_cast = kind != "meta" and torch.is_autocast_enabled(kind)
     with torch.autocast(kind, enabled=False) if can_cast else contextlib.nullcontext():
         bands = []
         for query_ids, chunks in _chunks(problem, queries, ids):
-            q = gather(problem, problem.q, query_ids, dtype)
-            found = (score(problem, q, gather(problem, problem.d, c, dtype)) for c in chunks)
+            band = gather(problem, problem.q, query_ids, dtype)
+            found = (score(problem, band, gather(problem, problem.d, c, dtype)) for c in chunks)
             bands.append(_concatenate([_asked_for(problem, r, result_dtype) for r in found], 1))
     return _concatenate(bands, 0)
-
-
-def _items(side: Side) -> Sequence[Tensor]:
-    return side.rows.trainable if isinstance(side.rows, TableRows) else ()
 
 
 def _chunks(

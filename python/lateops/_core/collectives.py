@@ -60,7 +60,7 @@ def _all_gather(table: Tensor, counts: Sequence[int], group: Any) -> Tensor:
     own = _stacked([table], max(counts), table.dtype, group)
     everyone = own.new_empty(len(counts), *own.shape[1:])
     # As bytes, since no backend knows every dtype.
-    dist.all_gather_into_tensor(everyone.view(torch.uint8), own.view(torch.uint8), group)
+    dist.all_gather(list(everyone.view(torch.uint8)), own[0].view(torch.uint8), group)
     parts = [part[:count] for part, count in zip(everyone, counts, strict=True)]
     return torch.cat(parts).to(table.device)
 
@@ -68,9 +68,9 @@ def _all_gather(table: Tensor, counts: Sequence[int], group: Any) -> Tensor:
 def _reduce_scatter(gradient: Tensor, counts: Sequence[int], group: Any) -> Tensor:
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     everyone = _stacked(gradient.split(list(counts)), max(counts), dtype, group)
-    own = everyone.new_empty(1, *everyone.shape[1:])
-    dist.reduce_scatter_tensor(own, everyone, group=group)
-    return own[0, : counts[dist.get_rank(group)]].to(gradient)
+    own = torch.empty_like(everyone[0])
+    dist.reduce_scatter(own, list(everyone), group=group)
+    return own[: counts[dist.get_rank(group)]].to(gradient)
 
 
 class _Gather(torch.autograd.Function):

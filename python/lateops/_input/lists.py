@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lateops._core.codecs import OF_DTYPE, product_of
+from lateops._core.codecs import FLOAT8, OF_DTYPE, product_of
 from lateops._core.door import SURELY_ALLOCATED
 from lateops._core.padding import as_int64, offsets_of
 from lateops._core.rows import TableRows
@@ -26,6 +26,8 @@ def read_list(name: str, value: Sequence[Any]) -> TableRows | None:
         return None
     lengths, dtypes = _lengths(name, items), set(map(attrgetter("dtype"), items))
     _require_one_device(name, items)
+    if dtypes == {FLOAT8.dtype}:  # which gets no gradients
+        items = [item.detach() for item in items]
     like = items[0].new_empty(0, items[0].shape[1], dtype=reduce(_promoted, dtypes))
     row_stride = _row_stride(items, like) if eager and like.is_cpu and len(dtypes) == 1 else None
     if row_stride is not None and addresses is None:

@@ -67,7 +67,7 @@ def read_side(
     if not 1 <= codec.dim(shape[-1]) <= MAX_DIM:
         raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {codec.dim(shape[-1])}")
     if not codec.has_gradient and values.requires_grad:  # which float8 can
-        rows = rows._replace(values=values.detach())  # type: ignore[call-arg]
+        rows = rows._replace(values=rows.like.detach())  # type: ignore[call-arg]
     return Side(rows, codec), single
 
 

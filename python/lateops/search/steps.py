@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lateops._backends import cpu_search
+from lateops._backends import cpu_search, triton
 from lateops._core.problem import Side
 from lateops.search.codes import Directions
 from lateops.search.pruning import pruned
@@ -17,8 +17,28 @@ from lateops.search.selection import TopK
 from lateops.search.sketches import Sketches, reference_shortlist
 from lateops.search.tables import Tables
 
-SHORTLIST: dict[str, Callable[..., Tensor | None]] = {"cpu": cpu_search.shortlist}
-PRUNE: dict[str, Callable[..., TopK | None]] = {}
+
+def _triton_shortlist(q: Side, *arguments: Any) -> Tensor | None:
+    if triton.MISSING or triton.refusal_of(q.values):
+        return None
+    from lateops.search import triton_shortlist  # which imports Triton
+
+    return triton_shortlist.shortlist(q, *arguments)
+
+
+def _triton_pruned(scorer: Scorer, *arguments: Any) -> TopK | None:
+    if triton.MISSING or triton.refusal_of(scorer.q.values):
+        return None
+    from lateops.search import triton_pruning
+
+    return triton_pruning.pruned(scorer, *arguments)
+
+
+SHORTLIST: dict[str, Callable[..., Tensor | None]] = {
+    "cpu": cpu_search.shortlist,
+    "triton": _triton_shortlist,
+}
+PRUNE: dict[str, Callable[..., TopK | None]] = {"triton": _triton_pruned}
 
 
 def shortlist(

@@ -1,0 +1,86 @@
+"""The centroid scan: a running maximum over the table rows of each document's centroids.
+
+lateops/search/sketches.py has the same estimate in plain torch.
+"""
+
+import triton
+import triton.language as tl
+
+from lateops.triton_kernels.search.common import LOWEST_KEY, kernel, key_of
+
+DOCUMENTS, LANES = tl.constexpr(64), tl.constexpr(32)  # a row of the table is one 32-byte sector
+AT_ONCE = tl.constexpr(4)  # entries, whose loads overlap
+
+
+@triton.jit
+def _levels(
+    rows: tl.tensor,
+    ids: tl.tensor,
+    gains: tl.tensor,
+    signs: tl.tensor,
+    entry: tl.tensor,
+    live: tl.tensor,
+    flips: tl.tensor,
+) -> tl.tensor:
+    """`[DOCUMENTS, LANES]`. With signs, the low byte carries the winner's through the maximum."""
+    centroid = tl.load(ids + entry, live, 0).to(tl.int32) & 0xFFFF
+    levels = tl.load(rows + centroid[:, None] * LANES + tl.arange(0, LANES)[None, :]).to(tl.int32)
+    if gains is not None:
+        levels *= tl.load(gains + entry, live, 0).to(tl.int32)[:, None]
+    if signs is not None:
+        sign = tl.load(signs + entry, live, 0).to(tl.int32) & 0xFF
+        levels = levels & -256 | sign[:, None] ^ flips[None, :]
+    return levels
+
+
+@kernel("table")
+def estimates_kernel(
+    table: tl.tensor,  # int8 [Nq, chunks, centroids, LANES]
+    weights: tl.tensor,  # [Nq, chunks, LANES], and zero where there is no query token
+    offsets: tl.tensor,
+    ids: tl.tensor,
+    gains: tl.tensor,
+    signs: tl.tensor,
+    scales: tl.tensor,
+    allowed: tl.tensor,  # [total], or None
+    queries: tl.tensor,
+    chunks: tl.tensor,
+    centroids: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,  # the position of these sketches' first document
+    total: tl.tensor,
+    keys: tl.tensor,  # [Nq, total]
+    TOP_GAIN: tl.constexpr,
+    TOP_SIGN: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    query, document = program % queries, program // queries * DOCUMENTS + tl.arange(0, DOCUMENTS)
+    inside = document < count
+    counted = inside
+    if allowed is not None:
+        counted = inside & (tl.load(allowed + first + document, inside, 0) != 0)
+    start = tl.load(offsets + document, counted, 0)
+    length = (tl.load(offsets + document + 1, counted, 0) - start).to(tl.int32)
+    live, longest = length > 0, tl.max(length, 0)
+
+    estimate = tl.zeros([DOCUMENTS], tl.float32)
+    for chunk in range(chunks):
+        panel = query * chunks + chunk
+        weight = tl.load(weights + panel * LANES + tl.arange(0, LANES))
+        flips = tl.where(weight < 0, 0x7F, 0x80)  # the most favourable sign is the highest
+        rows = table + panel * centroids * LANES
+        best = tl.full([DOCUMENTS, LANES], -(1 << 15), tl.int32)
+        for at in range(0, longest, AT_ONCE):
+            for step in tl.static_range(AT_ONCE):
+                entry = start + tl.minimum(at + step, length - 1)  # a repeat changes no maximum
+                best = tl.maximum(best, _levels(rows, ids, gains, signs, entry, live, flips))
+        terms = best.to(tl.float32)
+        if signs is not None:
+            sign = ((best ^ flips[None, :]) << 24 >> 24).to(tl.float32)
+            terms = (best & -256 | 0x80).to(tl.float32) * sign / TOP_SIGN
+        estimate += tl.sum(terms * weight[None, :], 1)
+    if gains is not None:
+        estimate /= TOP_GAIN
+    estimate = tl.where(live, estimate * tl.load(scales + document, live, 0.0), float("-inf"))
+    key = tl.where(counted, key_of(estimate, first + document), LOWEST_KEY)
+    tl.store(keys + query * total + first + document, key, inside)
