@@ -53,7 +53,7 @@ class Scorer:
 
     def chunks(self, tables: Tables, columns: Columns) -> Iterator[Columns]:
         """Shared columns, a few at a time, so that their scores and copies stay small."""
-        for begin, end in chunks(len(columns), self.q.rows.count):
+        for begin, end in chunks(len(columns), self.q):
             chunk = columns[begin:end]
             if not self.copies(tables):
                 yield chunk
@@ -93,6 +93,11 @@ class Scorer:
     def scores(self, tables: Tables, columns: Columns) -> Tensor:
         """`[Nq, C]`."""
         return run(self.problem(tables, columns), self.backend).scores
+
+    def fill(self, scores: Tensor, tables: Tables, positions: Tensor) -> None:
+        """Overwrites the scores of those positions `[Nq, C]` that lie within the tables."""
+        inside = (positions >= 0) & (positions < len(tables))
+        scores.copy_(self.scores(tables, positions.where(inside, -1)).where(inside, scores))
 
     def ceilings(self, tables: Tables, columns: Columns) -> Tensor:
         """`[Nq, C]` for shared columns of exact tables: never below their scores."""

@@ -22,7 +22,7 @@ def read_k(k: Any) -> int:
 def best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
     """`ids` is shaped like `scores`, or one row for all of them."""
     ids = ids.expand_as(scores)
-    if 0 < k < scores.shape[1] // 4:
+    if scores.is_cpu and 0 < k < scores.shape[1] // 4:  # on a GPU the check would be a wait
         # torch.topk takes any of several equal scores, which matters only across the cut.
         top, columns = scores.topk(k + 1)
         if (top[:, k - 1] > top[:, k]).all():
@@ -33,7 +33,7 @@ def best_of(scores: Tensor, ids: Tensor, k: int) -> TopK:
 
 def best_in_order(scores: Tensor, ids: Tensor, k: int) -> TopK:
     """`best_of`, for ids that ascend."""
-    if scores.numel() > FEW_SCORES and k < scores.shape[1] // 4:
+    if scores.is_cpu and scores.numel() > FEW_SCORES and k < scores.shape[1] // 4:
         return best_of(scores, ids, k)
     return _sorted(scores, ids, k)
 

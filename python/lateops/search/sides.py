@@ -11,12 +11,13 @@ from lateops._core.padding import offsets_of
 from lateops._core.problem import Side
 from lateops._core.rows import PackedRows
 
-CHUNK_SCORES = 1 << 20
+CHUNK_SCORES, GPU_CHUNK_SCORES = 1 << 20, 1 << 26
 
 
-def chunks(documents: int, queries: int) -> Iterator[tuple[int, int]]:
+def chunks(documents: int, q: Side) -> Iterator[tuple[int, int]]:
     """Ranges that cover the documents. There is always one, so that results get their shape."""
-    step = max(CHUNK_SCORES // max(queries, 1), 1)
+    scores = GPU_CHUNK_SCORES if q.values.is_cuda else CHUNK_SCORES
+    step = max(scores // max(q.rows.count, 1), 1)
     for begin in range(0, max(documents, 1), step):
         yield begin, min(begin + step, documents)
 
@@ -35,6 +36,11 @@ def even_ranges(lengths: np.ndarray, tokens: int) -> Iterator[tuple[int, int]]:
         yield begin, end
         if (begin := end) == len(lengths):
             return
+
+
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array on that device, without a wait for a GPU."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def tokens_in(offsets: Tensor, documents: Tensor) -> tuple[Tensor | slice, Tensor]:

@@ -86,7 +86,7 @@ def topk(
             ids = read_candidates(candidates, problem.q, single)
         found = best_of(run(problem, backend).scores, ids, k)
     else:
-        for begin, end in chunks(documents.rows.count, problem.q.rows.count):
+        for begin, end in chunks(documents.rows.count, problem.q):
             pairing = Pairing(False, end - begin)
             part = problem._replace(d=sliced(documents, begin, end), pairing=pairing)
             ids = torch.arange(begin, end, device=device)
