@@ -21,9 +21,11 @@ from lateops.search.codes import Directions, directions_of, joined_directions
 from lateops.search.tables import MAX_CENTROIDS, Encoding, Tables, with_most_centroids
 
 PER_ROOT_TOKEN = 7  # centroids by default, for each square root of the number of tokens
+# The fewest serve the first tokens of a corpus that grows, whose residuals are never taken again.
+FEWEST_BY_DEFAULT = 2048
 MOST_BY_DEFAULT = 16384  # a query's table then takes 512 KB, and stays in the second cache
 FEWEST_TOKENS = 8  # for each centroid
-GROWTH = 1.25  # centroids are added once this many times as many are wanted
+GROWTH = 1.15  # centroids are added once this many times as many are wanted
 TOPIC_ROOM = 3  # new topics may bring the centroids to this many times the wanted number
 # That share of tokens are misfits when nothing has changed, and the second shows a new topic.
 USUAL_MISFITS, MOST_MISFITS = 0.1, 0.2
@@ -78,7 +80,7 @@ class Centroids:
         self.tokens = sum(tables.tokens for tables in earlier)
         self.random = torch.Generator().manual_seed(SEED)
         self.rows = torch.empty(0, encoding.dim, dtype=torch.float16, device=device)
-        self.least_fit = torch.tensor([-1], dtype=torch.float32, device=device)
+        self.least_fit = torch.tensor([1], dtype=torch.float32, device=device)
         self.directions = directions_of(self.rows)
         if earlier:
             latest = with_most_centroids(earlier)
@@ -114,8 +116,8 @@ class Centroids:
         return _improved(found, tokens, added, have).ids
 
     def _wanted(self, tokens: int) -> int:
-        by_default = min(int(PER_ROOT_TOKEN * math.sqrt(tokens)), MOST_BY_DEFAULT)
-        most = by_default if self.asked is True else self.asked
+        by_default = max(int(PER_ROOT_TOKEN * math.sqrt(tokens)), FEWEST_BY_DEFAULT)
+        most = min(by_default, MOST_BY_DEFAULT) if self.asked is True else self.asked
         return max(min(most, tokens // FEWEST_TOKENS), 1)
 
     def _sample(self, tokens: Directions, centroids: int, with_earlier: bool) -> Directions:

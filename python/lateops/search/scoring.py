@@ -18,7 +18,8 @@ from lateops.search.scan import Scanner, pairing_of
 from lateops.search.sides import chunks, even_ranges, gathered
 from lateops.search.tables import Encoding, Tables
 
-COPY_ELEMENTS = 1 << 26  # of documents at a time, when they are copied to be scored
+COPY_ELEMENTS = 1 << 26  # of documents at a time, on their way to another device
+REFERENCE_TOKENS = 1 << 16  # at a time for the reference, which pads them to the longest
 # Its rounding is a twentieth of a 4-bit residual's, and most chips multiply it faster than float32.
 RESIDUAL_PRODUCT = BFLOAT16
 
@@ -59,7 +60,8 @@ class Scorer:
                 yield chunk
                 continue
             lengths = tables.lengths[self.positions(chunk).cpu().numpy()]
-            for first, last in even_ranges(lengths, COPY_ELEMENTS // self.encoding.dim):
+            tokens = COPY_ELEMENTS // self.encoding.dim if self.is_fused else REFERENCE_TOKENS
+            for first, last in even_ranges(lengths, tokens):
                 yield chunk[first:last]
 
     def positions(self, columns: Columns) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from lateops.search import merging
 from lateops.search.files import MappedFile, Stream, release_pages
 from lateops.search.ids import ABSENT, Ids
+from lateops.search.refreshing import refreshed
 from lateops.search.tables import Part, Tables
 
 # A segment stays this many times as large as the next. More means fewer segments to search, and
@@ -113,7 +114,7 @@ class Merge(NamedTuple):
 def merge(segments: list[Segment]) -> Merge:
     """It empties the list, so that each segment's memory can be freed once it is copied."""
     ids = np.concatenate([segment.live_ids for segment in segments])
-    parts = [segment.part for segment in segments]
+    parts = refreshed([segment.part for segment in segments])
     files = weakref.WeakSet(segment.file.data for segment in segments if segment.file)
     segments.clear()
     shapes = merging.merged_shapes(parts)

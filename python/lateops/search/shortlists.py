@@ -20,6 +20,7 @@ FIRST_SIZE, POWER_OF_K, POWER_OF_DOCUMENTS = 96, 0.8, 0.5
 # If the best documents turn up late in a shortlist, more of them lie past its end. The best k, and
 # at least WITNESSES, show that: over LATE_SHARE of them stood past LATE_FROM of its length.
 WITNESSES, LATE_FROM, LATE_SHARE = 10, 0.6, 0.04
+SIGNED_LATE_FROM = 0.3  # a near tie can flip a term's sign, so large errors are more common
 WIDENING = 4  # the next shortlist is this many times as long
 MOST_OF_ALL = 0.5  # a longer one would save less than the scan costs
 
@@ -38,7 +39,7 @@ def best_of_shortlist(
     scores = _scores_in_order(parts, scorer, positions, allowed.starts)
     scores, order = scores.sort(descending=True, stable=True)
     witnesses = places.gather(1, order[:, : max(k, WITNESSES)]).cpu().numpy()
-    late = (witnesses >= LATE_FROM * size).sum(1)
+    late = (witnesses >= (SIGNED_LATE_FROM if scorer.encoding.signed else LATE_FROM) * size).sum(1)
     found = TopK(scores.narrow_copy(1, 0, k), positions.gather(1, order[:, :k]))
     return found, np.flatnonzero(late > LATE_SHARE * witnesses.shape[1])
 
