@@ -6,17 +6,25 @@ from support.oracle import assert_within
 from torch.nn.functional import normalize
 
 import lateops
-from lateops._core.folds import MAX
-from lateops._input.calls import describe
-from lateops.search import codes, pruning, sides
-from lateops.search.scan import Scanner
+from lateops._core.codecs import INT8, LOW_FIRST_BITS, CodecTables
+from lateops.search import codes, ranking, scoring, sides
+from lateops.search.queries import read_queries
 
 
 @pytest.fixture
-def searcher(backend):
+def searcher(backend, monkeypatch):
     if backend.name == "cuda":
         pytest.skip("it has no int8 kernels")
+    monkeypatch.setattr(ranking, "FEWEST_TO_PRUNE", 0)
     return backend
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The problems that searches have scored from the stored rows."""
+    problems, run = [], scoring.run
+    monkeypatch.setattr(scoring, "run", lambda p, name: problems.append(p) or run(p, name))
+    return problems
 
 
 def make(kind, backend, dim=32, dtype=torch.float32):
@@ -94,10 +102,27 @@ def test_ceilings_are_never_below_the_scores(searcher, kind, signed):
         q.double(), d.double(), None, mask, **signs
     )
     index = lateops.Corpus(d, mask, d_sign=signs.get("d_sign"))
-    queries = describe(MAX, q, q, q_weight=signs.get("q_sign"))[0].q
-    assert (
-        Scanner(queries, searcher.name).ceilings(index._codes, index._tables.reach) >= exact
-    ).all()
+    tables = index._store.state.parts[0].tables
+    queries = read_queries(q, None, signs.get("q_sign"), None, "sum", tables.encoding, q.device)[0]
+    scorer = scoring.Scorer(queries, tables.encoding, searcher.name)
+    assert (scorer.ceilings(tables, range(len(tables))) >= exact).all()
+
+
+@pytest.mark.parametrize("signed", [False, True], ids=["plain", "signed"])
+@pytest.mark.parametrize("cosines", [False, True], ids=["products", "cosines"])
+def test_weights_means_and_cosines_stay_exact(searcher, signed, cosines):
+    q, d, mask = make("unnormalised", searcher)
+    signs, weight = signs_for(q, d) if signed else {}, searcher.tensor(torch.randn(2, 6))
+    options = {"normalize": cosines, "reduce": "mean"}
+    if signed:
+        product = {"q_sign": signs["q_sign"] * weight, "d_sign": signs["d_sign"]}
+        scores = searcher.signed_maxsim(q, d, None, mask, **product, **options)
+    else:
+        scores = searcher.maxsim(q, d, None, mask, q_weight=weight, **options)
+    assert_sorts(searcher.topk(q, d, 3, None, mask, q_weight=weight, **signs, **options), scores, 3)
+    index = lateops.Corpus(d, mask, d_sign=signs.get("d_sign"), normalize=cosines)
+    options = {"q_sign": signs.get("q_sign"), "q_weight": weight, "reduce": "mean"}
+    assert_sorts(index.topk(q, 3, **options, backend=searcher.name), scores, 3)
 
 
 @pytest.mark.parametrize("queries", [1, 3])
@@ -113,18 +138,41 @@ def test_duplicates_tie_whether_they_are_rescored_or_scored_in_full(searcher, qu
     assert copies.sum() == 9 * queries and len(found.values[copies].unique()) == 1
 
 
-def test_the_bound_prunes(searcher, monkeypatch):
+@pytest.mark.parametrize("filtered", ["none", "exclude", "include", "remove"])
+def test_the_bound_prunes_under_any_filter(searcher, scored, filtered):
     if searcher.name == "reference":
         pytest.skip("it does not prune")
     q, d, mask = make("ordinary", searcher)
-    slots, run = [], pruning.run
-    monkeypatch.setattr(
-        pruning,
-        "run",
-        lambda problem, name: slots.append(problem.pairing.slots) or run(problem, name),
-    )
-    lateops.Corpus(d, mask).topk(q, 2, backend=searcher.name)
-    assert sum(slots) <= 8
+    index, barred = lateops.Corpus(d, mask), [] if filtered == "none" else [0, 3, 4, 11]
+    filters = {"exclude": barred} if filtered == "exclude" else {}
+    if filtered == "include":
+        filters = {"include": set(range(len(d))) - set(barred)}
+    if filtered == "remove":
+        index.remove(barred)
+    hits = index.search(q, 2, **filters, backend=searcher.name)
+    assert sum(problem.pairing.slots for problem in scored) <= 8
+    scores = searcher.maxsim(q, d, None, mask)
+    scores[:, barred] = -torch.inf
+    assert [[hit.id for hit in row] for row in hits] == scores.topk(2).indices.tolist()
+
+
+def test_rescoring_reads_narrow_rows_where_they_lie(scored):
+    torch.manual_seed(0)
+    index = lateops.Corpus(torch.randn(3000, 8, 16).half())
+    index.topk(torch.randn(4, 16), 100)
+    stored = index._store.state.parts[0].tables.values
+    assert scored and all(problem.d.values is stored for problem in scored)
+
+
+@pytest.mark.parametrize("precision", ["exact", "4bit"])
+def test_nothing_is_padded_to_one_long_document(scored, precision):
+    torch.manual_seed(0)
+    d = [*torch.randn(2000, 2, 8), torch.randn(40_000, 8), *torch.randn(2000, 2, 8)]
+    q = torch.randn(3, 8)
+    index = lateops.Corpus(d, precision=precision, centroids=16)
+    found = index.topk(q, 5, shortlist=len(d), backend="reference")
+    assert found.ids[0] == 2000
+    assert sum(p.pairing.slots * p.d.rows.length for p in scored) < 4 * scoring.REFERENCE_TOKENS
 
 
 @pytest.mark.parametrize("dim", [3, 32, 100, 1100])
@@ -133,8 +181,13 @@ def test_codes_score_as_their_decoded_rows(searcher, precision, dim):
     q, d, mask = make("ordinary", searcher, dim)
     d, mask = d[:5].repeat(1, 1 if dim > 100 else 8, 1), mask[:5].repeat(1, 1 if dim > 100 else 8)
     encode = codes.to_int8 if precision == "int8" else codes.to_sign_bits
-    near_q = codes.decoded(*codes.to_int8(q), dim).double()
-    near_d = codes.decoded(*encode(d.flatten(0, 1)), dim).view(d.shape).double()
+    codec, (stored, scales) = (
+        INT8 if precision == "int8" else LOW_FIRST_BITS,
+        encode(d.flatten(0, 1)),
+    )
+    near_d = codec.decode(stored, CodecTables(scales), dim, torch.float32).view(d.shape).double()
+    stored, scales = codes.to_int8(q)
+    near_q = (stored * scales[..., None]).double()
     if precision == "binary":
         assert torch.equal(near_d > 0, d > 0)
     found = lateops.Corpus(d, mask, precision=precision).topk(q, 5, backend=searcher.name)
@@ -241,10 +294,21 @@ D = torch.ones(3, 2, 4)
         ("offsets of d", lambda: lateops.Corpus(lateops.Packed(D[0], [0, 5]))),
         ("offsets of d", lambda: lateops.topk(D, lateops.Packed(D[0], [0, 5]), 1)),
         ("q has D = 2", lambda: lateops.Corpus(D).topk(D[..., :2], 1)),
-        ("k must not be negative", lambda: lateops.Corpus(D).topk(D, -1)),
+        ("k must be at least 0", lambda: lateops.Corpus(D).topk(D, -1)),
         ("k must be an int", lambda: lateops.topk(D, D, 1.5)),
+        ("needs centroids", lambda: lateops.Corpus(D, precision="4bit", centroids=False)),
+        ("centroids must be from 1", lambda: lateops.Corpus(D, centroids=70_000)),
+        ("centroids must be a bool or an int", lambda: lateops.Corpus(D, centroids=1.5)),
+        (
+            "shortlist needs a corpus with centroids",
+            lambda: lateops.Corpus(D).topk(D, 1, shortlist=2),
+        ),
+        (
+            "shortlist must be at least 1",
+            lambda: lateops.Corpus(D, centroids=1).topk(D, 1, shortlist=0),
+        ),
         ("q_sign is missing", lambda: lateops.Corpus(D, d_sign=D[..., 0]).topk(D, 1)),
-        ("between -1 and 2, got 3", lambda: lateops.Corpus(D).topk(D[0], 1, candidates=[3])),
+        ("or -1, got 3", lambda: lateops.Corpus(D).topk(D[0], 1, candidates=[3])),
     ],
 )
 def test_bad_input(message, call):
