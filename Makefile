@@ -76,6 +76,16 @@ gpu-wheels:
 bench: .venv/built .venv/extras
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python bench/run.py
 
+# Approximate search beside its peers, which need torch 2.11. FOLDER is in BEIR's layout.
+.PHONY: bench-approximate
+bench-approximate: .venv/built .venv/extras .venv-peers/built
+	$(BIN)/python bench/approximate.py embed $(FOLDER)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/python bench/approximate.py peers $(FOLDER)
+
+.venv-peers/built: pyproject.toml $(NATIVE) $(shell find python -name '*.py') | .venv-peers/bin/python
+	.venv-peers/bin/python $(PIP) --no-compile torch==2.11.0 fast-plaid==1.7.0.2110 xtr-warp-rs==2.1.0.2110 matplotlib ir-measures .
+	touch $@
+
 lint: .venv/built .venv/extras
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -91,7 +101,7 @@ format: .venv/extras
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-.venv/bin/python .venv-hosts/bin/python:
+.venv/bin/python .venv-hosts/bin/python .venv-peers/bin/python:
 	$(PYTHON) -m venv $(@:%/bin/python=%)
 	$@ $(PIP) "pip>=25.1"
 

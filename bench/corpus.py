@@ -12,17 +12,18 @@ from unittest import mock
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import record
+import search_data
 import torch
 from report import figure
-from safetensors.torch import load_file
 from timing import Call, race
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
 from workloads import Workload, make_data
 
 import lateops
 from lateops._core.padding import offsets_of
-from lateops.search import pruning
+from lateops.search import scoring
 
 K = 10
 HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "binary", "LIK + topk"]
@@ -30,12 +31,12 @@ HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "bina
 
 def rescored(search: Call, queries: int) -> float:
     """How many documents were scored exactly for each query, the first k guesses included."""
-    with mock.patch.object(pruning, "run", wraps=pruning.run) as spy:
+    with mock.patch.object(scoring, "run", wraps=scoring.run) as spy:
         search()
-    problems = [call.args[0] for call in spy.call_args_list]
+    pairings = [call.args[0].pairing for call in spy.call_args_list]
     pairs = [
         p.slots * queries if p.candidates is None else int((p.candidates >= 0).sum())
-        for p in problems
+        for p in pairings
     ]
     return sum(pairs) / queries
 
@@ -73,19 +74,12 @@ def measure(args: argparse.Namespace) -> Iterator[list[str]]:
     yield from rows_for("10,000 near-duplicates, where nothing is pruned", random.q, alike)
     del random, alike
     if args.signed:
-        saved = load_file(args.signed, args.device)
-        real, queries = (
-            saved["d_mask"].bool(),
-            {"q_mask": saved["q_mask"], "q_sign": saved["q_signs"]},
-        )
-        d = lateops.pack(saved["d_tokens"], real)
-        yield from rows_for(
-            f"{len(d):,} of the negation task, signed",
-            saved["q_tokens"],
-            d,
-            saved["d_signs"][real],
-            **queries,
-        )
+        task = search_data.negation(args.signed, 3600, search_data.CACHE / args.signed.name)
+        q, q_sign = (pad_sequence(t, True).to(args.device) for t in (task.q, task.q_sign))
+        q_mask = pad_sequence([torch.ones_like(t) for t in task.q_sign], True).to(args.device)
+        d, d_sign = task.d.to(args.device), task.d_sign.to(args.device)
+        name = f"{len(d):,} of the negation task, signed"
+        yield from rows_for(name, q, d, d_sign, q_mask=q_mask, q_sign=q_sign)
     if args.folder:
         data = make_data(Workload("", (0, 0, 0, 0), folder=args.folder), args.device)
         q, d = data.q, lateops.pack(data.d, data.d_mask)
@@ -105,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--folder", type=Path, help="in BEIR's layout")
-    parser.add_argument("--signed", help="what `examples/negation.py --save` wrote")
+    parser.add_argument("--signed", type=Path, help="the folder that `negation.py --save` wrote")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     width = len(HEADER) - (args.device == "cpu")
