@@ -61,7 +61,7 @@ def forward_kernel(
         real = (positions < step.end) & (step.mask != 0)
         # The first real row stands in for those that are not: a maximum then needs no masking.
         positions = tl.where(real, positions, step.first)
-        has_rows = tl.broadcast_to(step.first < step.end, [CONST.columns])
+        has_rows = tl.zeros_like(positions) < step.end - step.first
         d_rows = Rows(row_starts(d, step.start, positions), step.token + positions, has_rows)
         s = similarities(q, q_rows, q_slices, q_factors, d, d_rows, CONST)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from lateops.triton_kernels.addressing import locate, weighted
 from lateops.triton_kernels.arguments import Pairing, Settings, SideArguments, nan_unless, size
 from lateops.triton_kernels.forward.folds.policy import Fold
-from lateops.triton_kernels.forward.schedule import DOCUMENTS, Schedule, Step
+from lateops.triton_kernels.forward.schedule import DOCUMENTS, Schedule, Step, spread
 
 HALVINGS = tl.constexpr(3)
 GRANULE = tl.constexpr(8)
@@ -89,7 +89,7 @@ def finish_document(
         for _ in tl.static_range(HALVINGS):
             terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 2, 2, CONST.padded_width]), 1)
         is_own = tl.arange(0, DOCUMENTS)[None, :] == step.document
-        sums = tl.where(is_own, tl.reshape(terms, [terms.numel])[:, None], sums)
+        sums = tl.where(is_own, spread(tl.reshape(terms, [terms.numel]))[:, None], sums)
     return sums
 
 

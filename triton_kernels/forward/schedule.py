@@ -55,15 +55,18 @@ def _real_extents(d: SideArguments, token: tl.tensor, length: tl.tensor) -> tl.t
             firsts = tl.where(real, tl.minimum(firsts, positions), firsts)
             ends = tl.where(real, positions + 1, ends)
             counts += real.to(tl.int32)
-    end = _into_lanes(tl.max(ends, 1))
-    first = tl.minimum(_into_lanes(tl.min(firsts, 1)), end)
-    return first, end, tl.where(_into_lanes(tl.sum(counts, 1)) < end - first, end, 0)
+    end = spread(tl.max(ends, 1))
+    first = tl.minimum(spread(tl.min(firsts, 1)), end)
+    return first, end, tl.where(spread(tl.sum(counts, 1)) < end - first, end, 0)
 
 
 @triton.jit
-def _into_lanes(entries: tl.tensor) -> tl.tensor:
-    """The same entries. Left where the scan puts them, each step would search across warps."""
-    return tl.gather(entries, tl.arange(0, DOCUMENTS), 0)
+def spread(x: tl.tensor) -> tl.tensor:
+    """The same vector, in the threads that suit its next use and not those that computed it.
+
+    Triton would otherwise keep a reduction's layout, and a step would search across warps.
+    """
+    return tl.gather(x, tl.arange(0, x.shape[0]), 0)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from lateops._core.folds import FOLDS, Backward
 QUERIES_PER_TILE = 16  # at most; shorter queries leave rows of the tile unused
 LONGEST_RESIDENT_ROW = 1024  # bytes
 REGISTERS = 1 << 16  # of a multiprocessor
-SCRATCH = 1024  # bytes of shared memory for reductions. The driver takes as many for each program.
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
 FAST_TILES = 2  # for each variant
 
 
@@ -103,21 +103,22 @@ def _shapes(chip: Chip, variant: Variant) -> tuple[Shape, ...]:
 def _shared_bytes(chip: Chip, variant: Variant, tile: Tile) -> int:
     """An upper estimate."""
     elements = -(-variant.dim // tile.depth) * tile.depth if tile.resident else tile.depth
-    # Three products of TF32 make one of float32, and each operand is split in two for them.
     operand_bytes = elements * variant.product.dtype.itemsize
-    copies = 2 if variant.product is FLOAT32 and chip.has_warp_groups else 1
+    # Three products of TF32 make one of float32, and each operand is split in two for them.
+    parts = 2 if variant.product is FLOAT32 and chip.capability else 1
 
     def streamed(side: SideVariant, count: int) -> int:
         if _is_direct(side, variant):
             in_use = chip.has_warp_groups and max(tile.rows, tile.columns) >= 64
             return count * operand_bytes * max(tile.stages - (not in_use), 1)
         stored_bytes = elements * 4 if side.has_centroids else elements * side.codec.bits // 8
-        return count * (stored_bytes * (tile.stages - 1) + operand_bytes * copies)
+        converted_bytes = operand_bytes * (parts if chip.has_warp_groups else 1)
+        return count * (stored_bytes * (tile.stages - 1) + converted_bytes)
 
-    queries = (
-        tile.rows * operand_bytes * copies if tile.resident else streamed(variant.q, tile.rows)
-    )
-    return queries + streamed(variant.d, tile.columns) + SCRATCH
+    queries = tile.rows * operand_bytes * parts if tile.resident else streamed(variant.q, tile.rows)
+    is_lean = chip.capability == 90 and variant.width == 1 and not variant.normalize
+    for_reductions = 1024 if is_lean else 6144
+    return queries + streamed(variant.d, tile.columns) + for_reductions
 
 
 def _lanes(chip: Chip, variant: Variant, shape: Shape) -> int:
@@ -138,11 +139,13 @@ def _lanes(chip: Chip, variant: Variant, shape: Shape) -> int:
 def _tile(chip: Chip, variant: Variant, shape: Shape, resident: bool) -> Tile:
     stages = min(shape.stages, 3 if chip.capability else 2)
     tile = Tile(shape.rows, shape.columns, _depth(variant), shape.warps, stages, resident=resident)
-    room = (chip.shared_bytes + SCRATCH) // (_shared_bytes(chip, variant, tile) + SCRATCH)
+    room = (chip.shared_bytes + RESERVED_BYTES) // (
+        _shared_bytes(chip, variant, tile) + RESERVED_BYTES
+    )
     # With 128 registers two programs of eight warps fit: one folds while the other multiplies.
     is_light = resident and variant.product is not FLOAT32 and not variant.d.has_centroids
     is_light = is_light and variant.width == 1 and _is_streamed(variant.d)
-    registers = 128 if is_light and chip.capability == 90 and room * shape.warps > 8 else 255
+    registers = 128 if is_light and room * shape.warps > 8 else 255
     return tile._replace(
         registers=registers if chip.capability else None,
         programs=min(room, REGISTERS // (32 * shape.warps * registers)),
