@@ -191,10 +191,12 @@ def dense_document_kernel(
     program, blocks = tl.program_id(0), tl.cdiv(size(d.length), CONST.columns).to(tl.int32)
     document, first_column = (program // blocks).to(tl.int64), tl.program_id(1) * DEPTH
     block = block_of(d, document, program % blocks * CONST.columns, CONST.columns)
-    documents, shared = _operand(d, block, CONST), fold.prepare(settings, False, CONST)
     visit_count = count_visits(q, pairing, visits, document, block)
+    met = block.real & (visit_count > 0)
+    documents = _operand(d, RowBlock(block.starts, block.tokens, met, met), CONST)
+    shared = fold.prepare(settings, False, CONST)
     if CONST.normalize:
-        d_scales = tl.load(notes.d_scales + block.tokens, block.real & (visit_count > 0), 0.0)
+        d_scales = tl.load(notes.d_scales + block.tokens, met, 0.0)
 
     chunks, together = (
         size(pairing.chunks).to(tl.int32),

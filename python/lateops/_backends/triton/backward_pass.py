@@ -9,6 +9,7 @@ from torch import Tensor
 from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
 from lateops._backends.triton.backward_tiles import (
     backward_tiles,
+    dense_document_options,
     gather_of,
     gradient_depth,
     whole_depth,
@@ -125,8 +126,7 @@ class Call:
         if wanted.d:
             blocks = problem.d.rows.count * ceil_div(problem.d.rows.length, constants.columns.value)
             outputs, visits = self._document_outputs(out), Visits(*pairs_by_document(problem))
-            # A listed document mostly meets one query, and would only pay for filling a pipeline.
-            options = launch.options | ({"num_stages": 1} if problem.pairing.listed else {})
+            options = launch.options | dense_document_options(self.variant.problem)
             dense_document_kernel[(blocks, self._depth_blocks)](
                 *common, visits, outputs, constants, self._depth, **options
             )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from lateops._backends.triton.tiles import Chip, Tile, power_of_two
 from lateops._backends.triton.variants import VECTOR_BYTES, Variant
+from lateops._core.codecs import BFLOAT16
 from lateops._core.folds import FOLDS, Backward
 
 
@@ -42,27 +43,58 @@ def gather_of(variant: Variant) -> Gather:
     depth = whole_depth(variant.dim)
     warps = max(1 if variant.listed else 2, depth // 1024)
     row_bytes = depth * max(variant.d.codec.bits, variant.product.bits) // 8
-    rows = min(max(warps * 8192 // row_bytes, 1), warps * 32)
+    warp_bytes = 8192 if variant.d.aligned else 4096  # narrow loads take more registers
+    rows = min(max(warps * warp_bytes // row_bytes, 1), warps * 32)
     tokens = min(2, rows)
     sums = min(max(warps * 32 * VECTOR_BYTES // row_bytes, tokens), rows)
     return Gather(rows // tokens, tokens, sums, depth, warps)
 
 
+def _is_light(variant: Variant) -> bool:
+    """Whether rows reach the tensor cores without passing through registers."""
+    sides = (variant.q, variant.d)
+    return all(side.codec is BFLOAT16 and side.aligned for side in sides)
+
+
+def _sparse_tile(variant: Variant) -> Tile:
+    """`rows` is how many of a block's entries one product sums.
+
+    Their addresses are loaded too, so five stages put two tiles under way.
+    """
+    tile = Tile(32, 32, gradient_depth(variant.dim), warps=4, stages=5, registers=255, programs=2)
+    return tile._replace(warps=2, registers=200, programs=5) if _is_light(variant) else tile
+
+
+def _dense_tile(variant: Variant) -> Tile:
+    depth = gradient_depth(variant.dim)
+    has_wide_copies = variant.product.bits < 32 and variant.q.aligned and variant.d.aligned
+    if not has_wide_copies or variant.dim > depth:
+        depth = min(depth, 64 if has_wide_copies else 32)
+    # Unless a deep product follows at once, Triton would give two warps the same 16 of 32 rows.
+    # A thread also holds each of its rows' upstream gradients.
+    is_tall = 32 < variant.dim <= depth and variant.width <= 12
+    return Tile(32 if is_tall else 16, 32, depth, warps=4, stages=3, registers=255, programs=8)
+
+
 @cache
 def backward_tiles(chip: Chip, variant: Variant) -> tuple[Tile, ...]:
-    """The best tile first, and last one without a pipeline.
+    """The best tile first, and last one without a pipeline."""
+    is_sparse = FOLDS[variant.fold].backward is Backward.SPARSE
+    best = _sparse_tile(variant) if is_sparse else _dense_tile(variant)
+    # Left without a limit, ptxas sometimes spills to get down to 128 registers.
+    cautious = best._replace(warps=4, stages=1, registers=255, programs=4)
+    if not chip.capability:  # Triton 3.6 fails to compile a pipelined float16 loop for AMD
+        return (cautious._replace(registers=None),)
+    return best, cautious
 
-    For the max, `rows` is how many of a block's entries one product sums.
+
+def dense_document_options(variant: Variant) -> dict[str, int]:
+    """Where the dense document kernel departs from its tile.
+
+    A listed document mostly meets one query. A pipeline would never fill, and only more programs
+    on a multiprocessor can hide the loads.
     """
-    is_light = variant.product.bits < 32 and variant.q.aligned and variant.d.aligned
-    depth = gradient_depth(variant.dim)
-    if FOLDS[variant.fold].backward is Backward.SPARSE:
-        # Its rows' addresses are loaded too, so five stages put two tiles under way.
-        fast = [Tile(32, 32, depth, 2, 5, 200, 5)]
-    else:
-        if not is_light or variant.dim > depth:
-            depth = min(depth, 32)
-        fast = [Tile(32, 32, depth, 2, 3, None, 8)]
-    cautious = Tile(32, 32, depth, 4, 1, None, 4)
-    # Triton 3.6 fails to compile a pipelined float16 loop for AMD.
-    return (*fast, cautious) if chip.capability else (cautious,)
+    if not variant.listed:
+        return {}
+    is_small = _is_light(variant) and variant.width <= 12 and variant.dim <= 128
+    return {"num_stages": 1, "num_warps": 2} if is_small else {"num_stages": 1}
