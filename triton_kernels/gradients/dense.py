@@ -70,22 +70,32 @@ def _columns(
 @triton.jit
 def _products(
     q: SideArguments, queries: Operand, d: SideArguments, documents: Operand, CONST: tl.constexpr
-) -> tl.tuple:
-    """The `[rows, columns]` inner products, and the document rows' squared norms."""
+) -> tl.tensor:
     s = tl.zeros([CONST.rows, CONST.columns], tl.float32)
-    squares, numbers = tl.zeros([CONST.columns], tl.float32), tl.arange(0, CONST.columns)
     for at in range(0, CONST.dim, CONST.depth):
         a = _columns(q, queries, at, CONST.depth, CONST)
-        b = _columns(d, documents, at, CONST.depth, CONST)
+        b = tl.trans(_columns(d, documents, at, CONST.depth, CONST))
         if CONST.dim <= LONGEST_RUNNING_SUM:
-            s = dot(a, tl.trans(b), s, CONST)
+            s = dot(a, b, s, CONST)
         else:  # an fma, since the compiler would fold a plain sum back into the product
-            ones = tl.full(s.shape, 1, tl.float32)
-            s = tl.fma(dot(a, tl.trans(b), tl.zeros_like(s), CONST), ones, s)
-        # Any other use of `b` than in a product would cost it its conflict-free shared layout.
-        among = dot(b, tl.trans(b), tl.zeros([CONST.columns, CONST.columns], tl.float32), CONST)
-        squares += tl.sum(tl.where(numbers[:, None] == numbers[None, :], among, 0.0), 0)
-    return s, squares
+            s = tl.fma(dot(a, b, tl.zeros_like(s), CONST), tl.full(s.shape, 1, tl.float32), s)
+    return s
+
+
+@triton.jit
+def _document_scales(d: SideArguments, documents: Operand, CONST: tl.constexpr) -> tl.tensor:
+    """Where it can, it takes the diagonal of the rows' products with one another.
+
+    Rows that anything but a product reads lose their conflict-free layout in shared memory.
+    """
+    block, rows = documents
+    if rows is not None and CONST.rows == CONST.columns:
+        among = dot(rows, tl.trans(rows), tl.zeros([CONST.rows, CONST.rows], tl.float32), CONST)
+        numbers = tl.arange(0, CONST.rows)
+        scales = inverse_norms(tl.sum(tl.where(numbers[:, None] == numbers[None, :], among, 0), 0))
+    else:
+        scales = row_scales(d, block.starts, block.tokens, block.real, CONST)
+    return scales
 
 
 @triton.jit
@@ -129,37 +139,39 @@ def dense_query_kernel(
         tl.store(notes.q_scales + block.tokens, q_scales, block.real & is_first & (first_slot == 0))
     sums, parameters = tl.zeros([CONST.rows, DEPTH], tl.float32), None
     if parameters_out is not None:
-        nothing = tl.zeros([CONST.rows, CONST.padded_width], tl.float32)
+        nothing = tl.zeros([CONST.padded_width, CONST.columns], tl.float32)
         parameters = (nothing, nothing)
 
     for slot in range(first_slot, end_slot):
         start, token, length, _ = locate(d, document_id(pairing, first_query, slot, end_slot > 0))
-        first, end, _holes = real_extent(d, token, length)
+        first, end, holes = real_extent(d, token, length)
         entries = (first_query * size(pairing.slots) + slot) * size(q.length) + own_entries
         state = fold.open(saved, entries, block.real, shared, CONST)
         running = sums if fold.close is None else tl.zeros_like(sums)
-        # A loop from `first` would make Triton 3.8 and later load element by element.
-        for step in range(0, end - first, CONST.columns):
-            positions = first + step + tl.arange(0, CONST.columns)
-            real = are_real(d, token, positions, positions < end)
-            d_block = RowBlock(row_starts(d, start, positions), token + positions, real, real)
-            documents = _operand(d, d_block, CONST)
-            s, squares = _products(q, queries, d, documents, CONST)
-            if CONST.normalize:
-                d_scales = inverse_norms(squares)
-                s = s * q_scales[:, None] * d_scales[None, :]
-                if notes.d_scales is not None:  # every program that writes one writes the same
-                    tl.store(notes.d_scales + token + positions, d_scales, real & is_first)
-            if fold.advance is not None:
-                state, shrink = fold.advance(state, s, real, shared)
-                running *= shrink[:, None]
-            slopes, updated = fold.slopes(state, s, real, parameters, shared, CONST)
-            if parameters_out is not None:
-                parameters = updated
-            if CONST.normalize:
-                slopes *= d_scales[None, :]
-            rows = _columns(d, documents, first_column, DEPTH, CONST)
-            running = add_weighted_rows(slopes, rows, running, CONST)
+        # Only one of the two loops runs. Rows that wait for a mask are not loaded ahead.
+        for HOLES in tl.static_range(1 if d.mask is None else 2):
+            # A loop from `first` would make Triton 3.8 and later load element by element.
+            for step in range(0, tl.where(holes == HOLES, end - first, 0), CONST.columns):
+                positions = first + step + tl.arange(0, CONST.columns)
+                real = are_real(d, token, positions, positions < end) if HOLES else positions < end
+                d_block = RowBlock(row_starts(d, start, positions), token + positions, real, real)
+                documents = _operand(d, d_block, CONST)
+                s = _products(q, queries, d, documents, CONST)
+                if CONST.normalize:
+                    d_scales = _document_scales(d, documents, CONST)
+                    s = s * q_scales[:, None] * d_scales[None, :]
+                    if notes.d_scales is not None:  # every program that writes one writes the same
+                        tl.store(notes.d_scales + token + positions, d_scales, real & is_first)
+                if fold.advance is not None:
+                    state, shrink = fold.advance(state, s, real, shared)
+                    running *= shrink[:, None]
+                slopes, updated = fold.slopes(state, s, real, parameters, shared, CONST)
+                if parameters_out is not None:
+                    parameters = updated
+                if CONST.normalize:
+                    slopes *= d_scales[None, :]
+                rows = _columns(d, documents, first_column, DEPTH, CONST)
+                running = add_weighted_rows(slopes, rows, running, CONST)
         if fold.close is None:
             sums = running
         else:
@@ -169,8 +181,8 @@ def dense_query_kernel(
     if parameters_out is not None:
         kernels = tl.arange(0, CONST.padded_width)
         mine = parameters_out + tl.program_id(0).to(tl.int64) * 2 * CONST.padded_width + kernels
-        tl.store(mine, tl.sum(parameters[0], 0), is_first)
-        tl.store(mine + CONST.padded_width, tl.sum(parameters[1], 0), is_first)
+        tl.store(mine, tl.sum(parameters[0], 1), is_first)
+        tl.store(mine + CONST.padded_width, tl.sum(parameters[1], 1), is_first)
 
 
 @triton.jit
@@ -207,7 +219,7 @@ def dense_document_kernel(
         pair, query = visited(pairing, visits, document, tile // chunks * together, tile >= 0)
         q_block, own_entries = _query_block(q, pairing, query, tile % chunks, CONST)
         queries, entries = _operand(q, q_block, CONST), pair * size(q.length) + own_entries
-        s = _products(q, queries, d, documents, CONST)[0]
+        s = _products(q, queries, d, documents, CONST)
         if CONST.normalize:
             q_scales = tl.load(notes.q_scales + q_block.tokens, q_block.real, 0.0)
             s = s * q_scales[:, None] * d_scales[None, :]
