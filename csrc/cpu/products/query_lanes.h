@@ -2,6 +2,7 @@
 // several turns, so the scratch space stays the size of a tile.
 #pragma once
 
+#include "../interruption.h"
 #include "../vectors/buffer.h"
 #include "words.h"
 
@@ -54,6 +55,7 @@ class QueryLanes {
     }
     panel_count = 0;
     if (!count) return;
+    pace_.spend(count * words_.count);
     divide_into_panels();
     for (int n = 0; n < panel_count; ++n) fill(panels[n]);
     if (words_.convert_sums) measure_codes();
@@ -159,6 +161,7 @@ class QueryLanes {
   const Problem& p_;
   const Words words_;
   Buffer<Vec> panel_words_, staged_;
+  Pace pace_;
 };
 
 }  // namespace lateops::LATEOPS_ISA
