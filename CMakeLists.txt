@@ -13,6 +13,9 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 REQUIRED CONFIG)
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernels)
+if(MINGW)
+  target_link_options(_cpu PRIVATE -static)  # Python does not look for MinGW's DLLs
+endif()
 
 if(CMAKE_CUDA_COMPILER)
   # Machine code for Ampere and Hopper, and PTX that newer chips compile when they load it.

@@ -10,9 +10,10 @@ CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name 
 TRITON_VERSIONS := 3.6.0 3.9.0
 # The tests that run on every backend, and those without their slowest parts.
 SUITE := $(patsubst %,tests/test_%.py,accuracy known_faults layouts errors search memory torch gpu)
-SMALL_SUITE := $(SUITE) -k "not test_large and not two_to_the_31 and not 65535"
+SMALL := -k "not test_large and not two_to_the_31 and not 65535"
+SMALL_SUITE := $(SUITE) $(SMALL)
 
-.PHONY: test-compiled
+.PHONY: test-compiled test-clang test-cross
 .PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
 	test-gpu gpu-wheels bench lint fields format
 
@@ -43,8 +44,17 @@ test-sanitizers: .venv/built .venv/extras
 test-arm: .venv/built .venv/extras
 	$(PYTEST) --backends=neon $(SMALL_SUITE)
 
+# Needs clang++. It builds as a user's pip would, and tests that build.
+CLANG_TESTS := $(patsubst %,tests/test_%.py,accuracy known_faults stored_forms cpu_codecs shortlist)
+test-clang: .venv/built .venv/extras
+	CXX=clang++ CUDACXX=none $(BIN)/python $(PIP) --no-deps --no-build-isolation --upgrade --target build/clang .
+	PYTHONPATH=$(CURDIR)/build/clang $(PYTEST) --backends=cpu $(CLANG_TESTS) $(SMALL)
+
+test-cross: .venv/extras .venv/ziglang
+	tests/cross.sh $(BIN)/python
+
 test-full:
-	$(MAKE) test test-arm test-hosts test-packaging PYTEST_FLAGS=--full
+	$(MAKE) test test-arm test-clang test-cross test-hosts test-packaging PYTEST_FLAGS=--full
 
 # PyLate pins torch 2.11 and sentence-transformers 5.3, so this is also the oldest torch's run.
 test-hosts: .venv-hosts/built
@@ -107,6 +117,10 @@ format: .venv/extras
 
 .venv/built: pyproject.toml $(NATIVE) | .venv/bin/python
 	$(BIN)/python $(PIP) --no-compile -e .
+	touch $@
+
+.venv/ziglang: pyproject.toml | .venv/bin/python
+	$(BIN)/python $(PIP) --no-compile --group cross
 	touch $@
 
 .venv/extras: pyproject.toml | .venv/bin/python

@@ -12,6 +12,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
+# The kernels need GCC or Clang. On Windows, CMake would pick Microsoft's compiler.
+COMPILER = os.environ.get("CXX", "clang++" if sys.platform == "win32" else "c++")
 
 
 def left_out(reason: str, kept: list[str]) -> list[str]:
@@ -21,11 +23,12 @@ def left_out(reason: str, kept: list[str]) -> list[str]:
 
 
 def compiled_modules() -> list[str]:
-    compiler = os.environ.get("CXX", "c++")
-    if not shutil.which(compiler.split()[0]):
-        return left_out(f"no C++ compiler ({compiler})", [])
+    if not (shutil.which(COMPILER) or shutil.which(COMPILER.split()[0])):
+        return left_out(f"no C++ compiler ({COMPILER})", [])
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return left_out("no Python headers", [])
+    if sys.platform != "linux":
+        return left_out("this is not Linux", ["_cpu"])
     if not NVCC:
         return left_out("no nvcc", ["_cpu"])
     version = subprocess.run([NVCC, "--version"], capture_output=True, text=True, check=True).stdout
@@ -49,7 +52,8 @@ class BuildWithCMake(build_ext):
         }
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         # Afresh, as the cache would name the tools of an earlier, deleted build environment.
-        subprocess.run(["cmake", "--fresh", "-GNinja", "-B", folder, *definitions], check=True)
+        configure = ["cmake", "--fresh", "-GNinja", "-B", str(folder), *definitions]
+        subprocess.run(configure, check=True, env=os.environ | {"CXX": COMPILER})
         subprocess.run(["cmake", "--build", folder, "--target", *targets], check=True)
         for extension in self.extensions:
             destination = Path(self.get_ext_fullpath(extension.name))

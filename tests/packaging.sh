@@ -15,9 +15,13 @@ check() {  # PYTHON WHAT: installs WHAT beside that Python's packages
   (cd site && "$1" -c "import lateops._cpu, os; assert lateops.__file__.startswith(os.getcwd())" && "$1" -m lateops check)
 }
 
-environment builder build
+environment builder build auditwheel
 builder/bin/python -m build --outdir dist "$root" > build.log
 wheel=$(echo "$work"/dist/*.whl)
+# A wheel that needed any library beyond a manylinux system's would only get the tag "linux".
+audit=$(builder/bin/auditwheel show "$wheel" | tr '\n' ' ')
+echo "$audit"
+[[ $audit =~ platform\ +tag:\ +\"manylinux ]]
 
 check "$root/.venv-hosts/bin/python" "$wheel"
 check "$root/.venv/bin/python" "$wheel"

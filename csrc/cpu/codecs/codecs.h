@@ -130,33 +130,41 @@ struct Residuals : CodecDefaults {
   template <class To, class Put>
   LATEOPS_INLINE void floats(const char* row, int64_t token, Put put) const {
     const uint16_t* const centroid = centroid_of(token);
-    const Vec of_centroid = splat(factor(2 * token));
-    const auto residuals = levels.times(factor(2 * token + 1));
-    auto decoded = [&](Halves centre, Bits bytes, int plane) LATEOPS_INLINED {
-      return of_centroid * from_float16(centre) + residuals[bytes >> plane * kBits];
-    };
-    if (dim % (kLanes * kPlanes) == 0) {
-      for (int at = 0; at < width; at += kLanes) {
-        const Bits bytes = widen(load<Octets>(row + at));
-        LATEOPS_UNROLL
-        for (int plane = 0, k = at; plane < kPlanes; ++plane, k += width)
-          put(k, decoded(load<Halves>(centroid + k), bytes, plane));
-      }
-      return;
+    const Bits factors = load<uint32_t>(side.factors + 2 * token) + Bits{};  // two bfloat16
+    const Token own{Vec(factors << 16), levels.times(Vec(factors & 0xffff0000))};
+    if (dim % (kLanes * kPlanes)) return ragged_floats(row, centroid, own, dim, put);
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const Bits bytes = widen(load<Octets>(row + at));
+      LATEOPS_UNROLL
+      for (int64_t plane = 0, k = at; plane < kPlanes; ++plane, k += width)
+        put(k, own.decode(load<Halves>(centroid + k), bytes, plane));
     }
-    for (int plane = 0; plane < kPlanes; ++plane)
-      for (int at = 0, k = plane * width; at < width && k < dim; at += kLanes, k += kLanes)
-        put(k, decoded(load_up_to<Halves>(centroid + k, 2 * (dim - k)),
-                       widen(load_up_to<Octets>(row + at, width - at)), plane));
-    put(dim, Vec{});
   }
 
  private:
+  struct Token {
+    Vec of_centroid;
+    Lookup<1 << kBits> residuals;
+
+    LATEOPS_INLINE Vec decode(Halves centroid, Bits bytes, int plane) const {
+      return of_centroid * from_float16(centroid) + residuals[bytes >> plane * kBits];
+    }
+  };
+
+  // Planes that are not whole vectors. It is kept apart, so that the usual loop has the registers.
+  template <class Put>
+  __attribute__((noinline)) static void ragged_floats(const char* row, const uint16_t* centroid,
+                                                      Token own, int dim, Put put) {
+    const int width = ceil_div(dim, kPlanes);
+    for (int plane = 0; plane < kPlanes; ++plane)
+      for (int at = 0, k = plane * width; at < width && k < dim; at += kLanes, k += kLanes)
+        put(k, own.decode(load_up_to<Halves>(centroid + k, 2 * (dim - k)),
+                          widen(load_up_to<Octets>(row + at, width - at)), plane));
+    put(dim, Vec{});
+  }
+
   LATEOPS_INLINE const uint16_t* centroid_of(int64_t token) const {
     return side.centroids + int64_t(side.centroid_ids[token]) * dim;
-  }
-  LATEOPS_INLINE float factor(int64_t n) const {
-    return __builtin_bit_cast(float, uint32_t(side.factors[n]) << 16);
   }
 };
 

@@ -37,9 +37,10 @@ void stage_floats(const Side& side, int dim, Block block, Vec* to, int stride) {
   for (int r = 1; r < min(kRowsAhead, block.count); ++r) codec.approach(block.token(r));
   for (int r = 0; r < block.count; ++r, to += stride) {
     if (r + kRowsAhead < block.count) codec.approach(block.token(r + kRowsAhead));
-    codec.template floats<To>(block.rows[r], block.token(r), [&](int k, Vec x) LATEOPS_INLINED {
-      store(reinterpret_cast<char*>(to) + k * kElementBytes<To>, To::encode(x));
-    });
+    codec.template floats<To>(
+        block.rows[r], block.token(r), [to](int64_t k, Vec x) LATEOPS_INLINED {
+          store(reinterpret_cast<char*>(to) + k * kElementBytes<To>, To::encode(x));
+        });
   }
 }
 

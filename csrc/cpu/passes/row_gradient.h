@@ -17,24 +17,10 @@ class RowGradients {
   // and without `weight`. `known_scale` spares computing that norm again.
   LATEOPS_INLINE void write(const char* stored, int64_t token, float weight, const Vec* sums,
                             const float* known_scale = nullptr) const {
-    RowSpace space;
-    const char* row = nullptr;
-    float scale = 1, radial = 0;
-    if (normalize_ || out_.weight) {
-      row = rows_.read(stored, token, space);
-      if (normalize_) scale = known_scale ? *known_scale : inverse_norm<Element>(row, dim_);
-      Vec products{};
-      read_row<Element>(row, dim_, [&](int v, Vec x) { products += x * scale * sums[v]; });
-      const float along = sum_lanes(products);
-      if (out_.weight) out_.weight[token] = along;
-      radial = along * scale;
-    }
-    if (!out_.values) return;
-    const float factor = scale * weight;
-    // A row below the floor has no direction, and gets no gradient.
-    if (scale >= 1 / kNormFloor) std::memset(gradient(token), 0, row_bytes_);
-    else if (!normalize_) put(token, [&](int v, auto) { return sums[v] * factor; });
-    else put(token, [&](int v, auto read) { return (sums[v] - read(row) * radial) * factor; });
+    if (!rows_.are_in_place()) return write_converted(stored, token, weight, sums, known_scale);
+    differentiate(stored, token, weight, sums, known_scale, [&](auto make) LATEOPS_INLINED {
+      write_row<Element>(gradient(token), dim_, make);
+    });
   }
 
   void clear(int64_t token) const {
@@ -47,13 +33,40 @@ class RowGradients {
   }
 
  private:
-  // Writes make(v, the reader of a row's vth vector) in the side's own dtype.
-  template <class Make>
-  LATEOPS_INLINE void put(int64_t token, Make make) const {
-    if (rows_.are_in_place()) return write_row<Element>(gradient(token), dim_, make);
-    RowSpace floats;
-    for_each_vector<Element>(dim_, [&](int v, auto read) { floats[v] = make(v, read); });
-    write_floats_(floats, dim_, gradient(token));
+  // The side has another dtype than the product, and its gradient is in that.
+  __attribute__((noinline)) void write_converted(const char* stored, int64_t token, float weight,
+                                                 const Vec* sums, const float* known_scale) const {
+    RowSpace space, floats;
+    const char* row = reads_rows() ? rows_.read(stored, token, space) : nullptr;
+    differentiate(row, token, weight, sums, known_scale, [&](auto make) LATEOPS_INLINED {
+      for_each_vector<Element>(dim_, [&](int v, auto read) { floats[v] = make(v, read); });
+      write_floats_(floats, dim_, gradient(token));
+    });
+  }
+
+  bool reads_rows() const { return normalize_ || out_.weight; }
+
+  // Calls put(make), where make(v, the reader of a row's vth vector) is that vector's gradient.
+  template <class Put>
+  LATEOPS_INLINE void differentiate(const char* row, int64_t token, float weight, const Vec* sums,
+                                    const float* known_scale, Put put) const {
+    const float scale = !normalize_   ? 1
+                        : known_scale ? *known_scale
+                                      : inverse_norm<Element>(row, dim_);
+    float radial = 0;
+    if (reads_rows()) {
+      Vec products{};
+      read_row<Element>(row, dim_, [&](int v, Vec x) { products += x * scale * sums[v]; });
+      const float along = sum_lanes(products);
+      if (out_.weight) out_.weight[token] = along;
+      radial = along * scale;
+    }
+    if (!out_.values) return;
+    const float factor = scale * weight;
+    // A row below the floor has no direction, and gets no gradient.
+    if (scale >= 1 / kNormFloor) std::memset(gradient(token), 0, row_bytes_);
+    else if (!normalize_) put([&](int v, auto) { return sums[v] * factor; });
+    else put([&](int v, auto read) { return (sums[v] - read(row) * radial) * factor; });
   }
 
   const ProductRows<Element> rows_;

@@ -54,7 +54,7 @@ struct Lookup {
   explicit Lookup(const float* from) {
     for (int n = 0; n < kVectors * kLanes; ++n) entries[n / kLanes][n % kLanes] = from[n % Entries];
   }
-  LATEOPS_INLINE Lookup times(float factor) const {
+  LATEOPS_INLINE Lookup times(Vec factor) const {
     Lookup scaled = *this;
     LATEOPS_UNROLL
     for (int v = 0; v < kVectors; ++v) scaled.entries[v] *= factor;
