@@ -1,8 +1,6 @@
 // Some of a query's tokens, and the table of their cosines with every centroid.
 #pragma once
 
-#include <cfloat>
-
 #include "../products/multiply.h"
 #include "../vectors/buffer.h"
 #include "entries.h"
@@ -38,7 +36,7 @@ class Table {
       largest = max(__builtin_fabsf(x), largest), probe += x * 0;
     }
     if (probe != 0) return;
-    const float scale = max(largest / 127, FLT_MIN);
+    const float scale = max(largest / 127, __FLT_MIN__);
     Vec* panel = codes_ + vector / kPanel * kPanel * steps_ + vector % kPanel;
     int squares = 0;
     for (int k = 0; k < r_.dim; ++k) {
