@@ -24,6 +24,7 @@ from lateops._core import codecs
 from lateops._core.folds import Counts
 from lateops._core.limits import MAX_DIM, MAX_KERNELS
 
+DEEPEST_CHANGE = 1040  # no tile changes past this D
 CPU = torch.device("cpu")
 NAMED = {work.name: work for work in WORKS}
 _FEW_QUERIES, _MANY_KERNELS = Sizes(3, 100, 32, 300), Counts(torch.empty(MAX_KERNELS), None)
@@ -64,34 +65,18 @@ def _jobs(work: Work, dim: int):
     return {job.name: job for job in work.jobs(work.outline(CPU))}
 
 
-def _edges(work: Work, step: int, remainder: int) -> set[int]:
-    """The D on both sides of each change of tiles, among `remainder` plus multiples of `step`."""
-
-    def tiles(n):
-        return [job.call(backend).tiles() for job in _jobs(work, n * step + remainder).values()]
-
-    def between(low, high):
-        if tiles(low) == tiles(high) and high <= 2 * low:
-            return set()
-        if high == low + 1:
-            return {low, high} if tiles(low) != tiles(high) else set()
-        return between(low, (low + high) // 2) | between((low + high) // 2, high)
-
-    last = (MAX_DIM - remainder) // step
-    return {n * step + remainder for n in {1, last} | between(1, last)}
-
-
 def _cells_of(work: Work) -> list[Cell]:
+    """Each tile at the last D before it changes, where it needs most shared memory."""
     is_packed = min(work.q.bits, (work.d or work.q).bits) < 8
-    dims = {work.dim} | _edges(work, 8 if is_packed else 16, 0)
-    if not is_packed:  # rows that are not a multiple of 16 bytes
-        dims |= _edges(work, 16, 2)
-    return [
-        Cell(work.name, dim, name, plan)
-        for dim in sorted(dims)
-        for name, job in _jobs(work, dim).items()
-        for plan in range(len(plans_of(job, backend)))
-    ]
+    last = {}
+    # Rows are a multiple of 16 bytes, or of 4, which asynchronous copies still take, or of neither.
+    for short_by in (0,) if is_packed else (0, 2, 1):
+        for dim in (*range(16, DEEPEST_CHANGE + 1, 16), MAX_DIM):
+            for name, job in _jobs(work, dim - short_by).items():
+                for place, tile in enumerate(job.call(backend).tiles()):
+                    code = tile._replace(programs=1, registers=None)
+                    last[short_by, name, code] = Cell(work.name, dim - short_by, name, place)
+    return sorted(last.values())
 
 
 def cells(target: str, names=tuple(NAMED), most: int | None = None) -> list[Cell]:
