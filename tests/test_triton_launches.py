@@ -32,7 +32,8 @@ def test_a_repeat_launches_what_triton_itself_would(launching):
         {"normalize": True},
         {"pairing": "pairwise"},
         {"pairing": "candidates"},
-        {"op": "signed_maxsim"},
+        {"d_dtype": torch.int8},
+        {"op": "token_scores"},
         {"op": "kernel_pool"},
         {"op": "kernel_pool", "shift": 1.0},
     ]
@@ -45,8 +46,8 @@ def test_a_repeat_launches_what_triton_itself_would(launching):
 @pytest.mark.parametrize(
     "op, backward",
     [
-        ("signed_maxsim", ["document_kernel", "sparse_query_kernel"]),
-        ("kernel_pool", ["document_kernel", "dense_query_kernel", "finish_kernel"]),
+        ("signed_maxsim", ["sparse_query_kernel", "sparse_document_kernel"]),
+        ("kernel_pool", ["dense_query_kernel", "finish_kernel", "dense_document_kernel"]),
     ],
 )
 def test_a_training_step_takes_few_launches(launching, op, backward):
