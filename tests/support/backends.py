@@ -78,7 +78,10 @@ def activate(name):
         with emulated_arm.emulated(name):
             yield Backend("cpu", simulated=True)
     elif name == "triton":
-        yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
+        from support import interpreter
+
+        with interpreter.with_quick_calls():
+            yield Backend(name, "cuda" if HAS_GPU else "cpu", simulated=not HAS_GPU)
     elif name == "compiled":
         from support import compiled
 

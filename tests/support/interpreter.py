@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter about twice as fast."""
+"""Spares Triton's interpreter a set-up that it would repeat in every nested call."""
 
 from unittest import mock
 
