@@ -17,7 +17,7 @@ from lateops._backends import cpu
 
 SETTINGS = ("LATEOPS_CPU", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
 PACKAGES = ("torch", "triton", "sentence-transformers", "maxsim-cpu", "pylate", "colpali-engine")
-GPU_PACKAGES = ("late-interaction-kernels", "flash-maxsim")
+PEERS = ("late-interaction-kernels", "flash-maxsim", "fast-plaid", "xtr-warp-rs")
 
 
 def _hardware(device: str) -> str:
@@ -33,13 +33,12 @@ def begin(device: str) -> dict[str, Any]:
     settings = [f"{name}={os.environ[name]}" for name in SETTINGS if name in os.environ]
     script, *arguments = (re.sub(r"[^=]*/", "", argument) for argument in sys.argv)
     arguments = [argument for argument in arguments if not argument.startswith("--json")]
-    installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
+    found = reversed([*metadata.distributions()])  # of two versions, the first is imported
+    installed = {d.name.replace("_", "-"): d.version for d in found}
     return {
         "command": " ".join([*settings, "python", f"bench/{script}", *arguments]),
         "hardware": _hardware(device),
-        "versions": {
-            name: installed[name] for name in PACKAGES + GPU_PACKAGES if name in installed
-        },
+        "versions": {name: installed[name] for name in PACKAGES + PEERS if name in installed},
     }
 
 

@@ -23,7 +23,7 @@ def shortlist(
 ) -> Tensor | None:
     """As `reference_shortlist`, in one native call."""
     values, codes = q.values, centroids.codes
-    if cpu.MISSING or not values.is_cpu:
+    if cpu.MISSING or not values.is_cpu or sum(run.scales.shape[0] for run in runs) >> 32:
         return None
     if spare := -codes.shape[1] % 4:
         centroids = centroids._replace(codes=pad(codes, (0, spare)))

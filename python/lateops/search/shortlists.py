@@ -13,14 +13,16 @@ from lateops.search.queries import on_device
 from lateops.search.scoring import Scorer
 from lateops.search.selection import TopK
 from lateops.search.sides import sent
-from lateops.search.tables import Part, with_most_centroids
+from lateops.search.tables import Part, Tables, with_most_centroids
 
 # The first shortlist for k = 10 among 10,000 documents, and the powers of both that it grows with.
-FIRST_SIZE, POWER_OF_K, POWER_OF_DOCUMENTS = 96, 0.8, 0.5
+FIRST_SIZE, POWER_OF_K, POWER_OF_DOCUMENTS = 96, 0.8, 0.55
 # If the best documents turn up late in a shortlist, more of them lie past its end. The best k, and
-# at least WITNESSES, show that: over LATE_SHARE of them stood past LATE_FROM of its length.
-WITNESSES, LATE_FROM, LATE_SHARE = 10, 0.6, 0.04
-SIGNED_LATE_FROM = 0.3  # a near tie can flip a term's sign, so large errors are more common
+# at least WITNESSES, show that when more than LATE_SHARE of them were late.
+WITNESSES, LATE_SHARE = 10, 0.04
+# Where "late" begins, as a share of the shortlist, for a poor and for a good fit of the centroids.
+# Large errors are common where many tokens lie far from theirs, and where a near tie flips a sign.
+EARLIEST_LATE, LATEST_LATE, POOR_FIT, GOOD_FIT = 0.3, 0.6, 0.6, 0.75
 WIDENING = 4  # the next shortlist is this many times as long
 MOST_OF_ALL = 0.5  # a longer one would save less than the scan costs
 
@@ -35,16 +37,24 @@ def best_of_shortlist(
     parts: Sequence[Part], scorer: Scorer, k: int, allowed: Allowed, size: int
 ) -> tuple[TopK, np.ndarray]:
     """The best k of each query's shortlist, and the queries for which it seems too short."""
-    positions, places = _shortlisted(parts, scorer, allowed, size).sort()
+    latest = with_most_centroids(part.tables for part in parts)
+    positions, places = _shortlisted(parts, latest, scorer, allowed, size).sort()
     scores = _scores_in_order(parts, scorer, positions, allowed.starts)
     scores, order = scores.sort(descending=True, stable=True)
     witnesses = places.gather(1, order[:, : max(k, WITNESSES)]).cpu().numpy()
-    late = (witnesses >= (SIGNED_LATE_FROM if scorer.encoding.signed else LATE_FROM) * size).sum(1)
+    late = (witnesses >= _late_from(latest) * size).sum(1)
     found = TopK(scores.narrow_copy(1, 0, k), positions.gather(1, order[:, :k]))
     return found, np.flatnonzero(late > LATE_SHARE * witnesses.shape[1])
 
 
-def _shortlisted(parts: Sequence[Part], scorer: Scorer, allowed: Allowed, size: int) -> Tensor:
+def _late_from(tables: Tables) -> float:
+    fit = POOR_FIT if tables.encoding.signed else min(max(tables.fit, POOR_FIT), GOOD_FIT)
+    return EARLIEST_LATE + (LATEST_LATE - EARLIEST_LATE) * (fit - POOR_FIT) / (GOOD_FIT - POOR_FIT)
+
+
+def _shortlisted(
+    parts: Sequence[Part], latest: Tables, scorer: Scorer, allowed: Allowed, size: int
+) -> Tensor:
     """The sketches are scanned where they lie, since that costs less than moving them."""
     runs = [part.tables for part in parts]
     q, backend, device, mask = scorer.for_codes, scorer.backend, runs[0].device, allowed.mask()
@@ -52,7 +62,7 @@ def _shortlisted(parts: Sequence[Part], scorer: Scorer, allowed: Allowed, size: 
     found = steps.shortlist(
         "auto" if is_elsewhere else backend,
         on_device(q, device) if is_elsewhere else q,
-        with_most_centroids(runs).centroid_directions,
+        latest.centroid_directions,
         [tables.sketches for tables in runs],
         None if mask is None else sent(mask, device),
         size,

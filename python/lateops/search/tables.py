@@ -147,6 +147,12 @@ class Tables:
         return Sketches(*(getattr(self, f"sketch_{name}") for name in Sketches._fields))
 
     @cached_property
+    def fit(self) -> float:
+        """`least_fit` as a number, which a GPU is asked for only once."""
+        assert self.least_fit is not None
+        return float(self.least_fit)
+
+    @cached_property
     def centroid_directions(self) -> Directions:
         assert self.centroids is not None
         return directions_of(self.centroids)
