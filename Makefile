@@ -65,7 +65,7 @@ test-packaging: .venv/built .venv/extras .venv-hosts/built
 
 # For a GPU machine that has torch, Triton, pytest and the build tools, and perhaps no network.
 # Each step also runs on its own: see docs/gpu.md. One that fails does not stop the others.
-GPU_STEPS := $(addprefix gpu-,check bench tune search triton-values triton-forms triton-random cuda auto sanitizer)
+GPU_STEPS := $(addprefix gpu-,check bench tune search triton-values triton-forms triton-tiles triton-random cuda auto sanitizer)
 RESULTS ?= bench/results
 .PHONY: $(GPU_STEPS)
 test-gpu:

@@ -92,12 +92,17 @@ def rows(loop: Loop, name: str, depth: int = 0) -> Iterator[str]:
 
 
 def bytes_from_l2(function: Function, args: argparse.Namespace) -> float | None:
-    """What the main loop loads for the whole call, if no tile has unused rows or columns."""
+    """What the main loop loads for the whole call. Unused rows and products for norms add to it."""
     main = function.main_loop()
     if not main.multiply_adds:
         return None
+    queries, slots, _, d_length = args.shape
+    stored = args.d_dtype or args.dtype
+    row_bytes = args.dim * (1 / 8 if stored == "bits" else getattr(torch, stored).itemsize)
+    each_row_once = (queries if args.grouped else 1) * slots * d_length * row_bytes
     repeats = 3 if any("TF32" in each.opcode for each in function.code if each.is_matrix) else 1
-    return math.prod(args.shape) * args.dim * repeats * main.loaded_bytes / main.multiply_adds
+    passes = math.prod(args.shape) * args.dim * repeats / main.multiply_adds
+    return max(passes * main.loaded_bytes, each_row_once)
 
 
 def show(function: Function, facts: str, args: argparse.Namespace) -> None:
@@ -107,7 +112,7 @@ def show(function: Function, facts: str, args: argparse.Namespace) -> None:
     print(f"{'for one warp':36}" + "".join(f"{name:>13}" for name in COLUMNS))
     print(*rows(function.loops(), "outside the loops"), sep="\n")
     if "forward" in function.name and (total := bytes_from_l2(function, args)):
-        print(f"The main loop reads about {total / 1e9:.3g} GB from L2.")
+        print(f"The main loop reads at least {total / 1e9:.3g} GB from L2.")
 
 
 def show_triton(args: argparse.Namespace) -> None:

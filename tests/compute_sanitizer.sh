@@ -10,9 +10,9 @@ fi
 jobs=()
 for tool in memcheck racecheck synccheck; do
   for backend in triton cuda; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name regex='(forward|merge|query|document|dense|finish|parameter)_kernel' \
-      "$1" -P -m pytest -q --require-gpu --backends="$backend" tests/test_accuracy.py tests/test_errors.py \
-      -k "(test_pairings and not pairwise) or past_one_tile and holes or on_a_gpu" &
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name regex='(forward|merge|query|document|dense|finish|parameter|queries|estimates|rank|survivors)_kernel' \
+      "$1" -P -m pytest -q --require-gpu --backends="$backend" tests/test_accuracy.py tests/test_errors.py tests/test_triton_search.py \
+      -k "(test_pairings and not pairwise) or past_one_tile and holes or on_a_gpu or triton_search" &
     jobs+=($!)
   done
 done

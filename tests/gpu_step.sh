@@ -11,7 +11,7 @@ python=("$PYTHON" -P)
 pytest=("${python[@]}" -m pytest -v --tb=short --require-gpu -n auto --maxprocesses=12
   --hypothesis-profile=no-shrinking -W "error:lateops is passing over")
 values=(tests/test_{accuracy,known_faults}.py)
-forms=(tests/test_{layouts,stored_forms,xtr,errors,search,memory,torch,gpu}.py)
+forms=(tests/test_{layouts,stored_forms,xtr,errors,search,approximate,wrapped_tensors,memory,torch,gpu}.py)
 
 case $1 in
   check) command=("${python[@]}" -m lateops check) ;;
@@ -20,6 +20,7 @@ case $1 in
   search) command=("$PYTHON" bench/corpus.py --json="$RESULTS/gpu-corpus.json") ;;
   triton-values) command=("${pytest[@]}" --backends=triton "${values[@]}") ;;
   triton-forms) command=("${pytest[@]}" --backends=triton "${forms[@]}") ;;
+  triton-tiles) command=("${pytest[@]}" tests/test_triton_{forward,backward,search}.py) ;;
   triton-random) command=("${pytest[@]}" --backends=triton --examples=40 tests/test_properties.py) ;;
   cuda) command=("${pytest[@]}" --backends=cuda "${values[@]}" "${forms[@]}" tests/test_properties.py) ;;
   auto) command=("${pytest[@]}" tests/test_{gpu,torch}.py -k "not cpu and not triton and not cuda") ;;

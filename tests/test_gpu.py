@@ -1,6 +1,8 @@
 """What only a real GPU can show: streams, graphs, and that nothing waits for the device."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,6 +87,17 @@ def test_graph_capture(gpu, op, d_length):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+def test_no_context_is_made_on_a_device_that_is_not_used(gpu):
+    code = f"""
+import torch, lateops
+tokens = torch.ones(2, 8, 16, dtype=torch.half, device="cuda:1", requires_grad=True)
+lateops.maxsim(tokens, tokens, backend={gpu.name!r}).sum().backward()
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
 def test_tensors_on_a_device_that_is_not_current(gpu):
     q, d = torch.randn(2, 3, 8, 16).half()
     expected = gpu.maxsim(q.cuda(0), d.cuda(0))
@@ -114,7 +127,7 @@ def test_the_kernel_ops_never_use_tf32(monkeypatch):
 
 @pytest.mark.parametrize("precision", ["exact", "int8", "binary"])
 def test_a_host_corpus_streams_through_the_gpu(precision, monkeypatch):
-    monkeypatch.setattr("lateops.search.pruning.COPY_BYTES", 1 << 20)
+    monkeypatch.setattr("lateops.search.scoring.COPY_ELEMENTS", 1 << 18)
     q, corpus = (
         torch.randn(3, 8, 64),
         lateops.Corpus(torch.randn(2000, 20, 64), precision=precision),
