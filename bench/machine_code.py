@@ -129,11 +129,11 @@ def _nest(code: list[Instruction], spans: list[tuple[int, int]]) -> Loop:
 def _working_path(code: list[Instruction]) -> set[int]:
     """Addresses on the way through with most products, then most copies, then least else."""
     best: dict[int, tuple[tuple[int, int, int], int | None]] = {}
-    following = None
+    following: int | None = None
     for each in reversed(code):
-        ways = [following] if each.falls_through and following in best else []
-        ways += [each.target] if each.target in best else []
-        step = max(ways, key=lambda at: best[at or 0][0], default=None)
+        onward = (following if each.falls_through else None, each.target)
+        ways = [at for at in onward if at is not None and at in best]
+        step = max(ways, key=lambda at: best[at][0], default=None)
         products, copies, shortness = (0, 0, 0) if step is None else best[step][0]
         is_copy = each.opcode.startswith("LDGSTS")
         best[each.address] = (products + each.is_matrix, copies + is_copy, shortness - 1), step

@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
 def call(args: argparse.Namespace) -> None:
     """The public op, on tokens that are never written or read."""
     queries, slots, q_length, d_length = args.shape
-    d_shape = (queries, slots, d_length) if args.grouped else (slots, d_length)
+    d_shape: tuple[int, ...] = (queries, slots, d_length) if args.grouped else (slots, d_length)
 
     def tokens(shape: tuple[int, ...], dtype: str) -> Any:
         if dtype == "bits":

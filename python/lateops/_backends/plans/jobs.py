@@ -22,8 +22,14 @@ class ForwardJob(NamedTuple):
     problem: Problem
     results: Results
 
-    name = "forward"  # type: ignore[misc]
-    tolerance = 1e-3  # type: ignore[misc]
+    @property
+    def name(self) -> str:
+        return "forward"
+
+    @property
+    def tolerance(self) -> float:
+        """In a trial, as a fraction of the largest result."""
+        return 1e-3
 
     def call(self, backend: ModuleType) -> Any:
         return backend.forward_call(*self)
@@ -57,8 +63,14 @@ class BackwardJob(NamedTuple):
     upstream: Tensor
     wanted: Gradients
 
-    name = "backward"  # type: ignore[misc]
-    tolerance = 2e-2  # type: ignore[misc]  # gradients are rounded to 16 bits
+    @property
+    def name(self) -> str:
+        return "backward"
+
+    @property
+    def tolerance(self) -> float:
+        """It is wider, since gradients are rounded to 16 bits."""
+        return 2e-2
 
     @classmethod
     def of(cls, problem: Problem, wanted: Gradients) -> "BackwardJob":

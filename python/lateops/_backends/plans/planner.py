@@ -38,7 +38,7 @@ class Planner:
         call = self.first.forward_call(problem, results)
         plan = self._forward_plan(problem, results, call.variant)
         if plan.backend is self.first:
-            call.run(plan.tile)  # type: ignore[union-attr]
+            call.run(plan.tile)
         else:
             plan.forward(problem, results)
 
@@ -63,7 +63,7 @@ class Planner:
         plan = self._chosen.get(key)
         plan = plan or self._choose(BackwardJob(problem, saved, upstream, wanted), backends, key)
         if plan.backend is self.first:
-            return call.run(plan.tile)  # type: ignore[union-attr]
+            return call.run(plan.tile)
         return plan.backward(problem, saved, upstream, wanted)
 
     def _choose(

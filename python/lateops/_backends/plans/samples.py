@@ -108,7 +108,7 @@ def _tables(
         centroids=_odd_multiples((CENTROIDS, dim), dim, random),
         levels=_odd_multiples((levels,), dim, random),
     )
-    pairs = zip(made, like, strict=True)
+    pairs: Any = zip(made, like, strict=True)
     return CodecTables(*(None if given is None else own.to(given.dtype) for own, given in pairs))
 
 

@@ -93,4 +93,5 @@ class Trial:
         positions.masked_fill_((expected == -1)[..., None], 0)
         if positions.max() >= s.shape[-1]:
             return False
-        return close(*s.gather(-1, positions).unbind(-1), 1e-5)
+        at_found, at_expected = s.gather(-1, positions).unbind(-1)
+        return close(at_found, at_expected, 1e-5)
