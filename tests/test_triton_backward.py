@@ -113,8 +113,14 @@ def test_a_tiny_temperature_shares_the_gradient_among_equal_best_tokens(
 
 @pytest.mark.parametrize(
     "count, step, sigma, nudge",
-    [(12, -0.15, 0.1, 0), (6, 0.25, 0.2, 0), (11, 0.2, 0.05, 0), (11, -0.2, 0.1, 0.01)],
-    ids=["long", "short", "too narrow", "uneven"],
+    [
+        (12, -0.15, 0.1, 0),
+        (6, 0.25, 0.2, 0),
+        (11, 0.2, 0.05, 0),
+        (11, -0.2, 0.1, 0.01),
+        (21, 0.1, 0.1, 0),
+    ],
+    ids=["long", "short", "too narrow", "uneven", "too many"],
 )
 def test_slopes_of_other_ladders_across_all_cosines(backend, count, step, sigma, nudge):
     angles = torch.linspace(0, torch.pi, 32)

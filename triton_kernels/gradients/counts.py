@@ -15,32 +15,36 @@ from lateops.triton_kernels.ladder import Ladder, find_ladder, may_climb
 
 Z_UNIT = tl.constexpr((LOG2E.value / 2) ** 0.5)  # in which a height is 2^(-z^2)
 SHARPEST = tl.constexpr(1e18)  # 1 / sigma at most, so that z^2 is finite
+MOST_UNROLLED = tl.constexpr(16)  # more kernels take a loop, which compiles far sooner
 
 
 class Kernels(NamedTuple):
     mu: Any
     sigma: Any
-    ladder: Any  # None if there can be none
+    ladder: Any
 
 
 @triton.jit
 def prepare(settings: Settings, LEARNS: tl.constexpr, CONST: tl.constexpr) -> Kernels:
-    if may_climb(CONST) and not LEARNS:
-        kernels = Kernels(settings.mu, settings.sigma, find_ladder(settings, CONST))
-    else:
-        kernels = Kernels(settings.mu, settings.sigma, None)
-    return kernels
+    ladder = find_ladder(settings, CONST)
+    if LEARNS:
+        ladder = Ladder(ladder.centre, 0.0, ladder.steepness)
+    return Kernels(settings.mu, settings.sigma, ladder)
 
 
 @triton.jit
 def open_rows(
     saved: Saved, entries: tl.tensor, real: tl.tensor, kernels: Kernels, CONST: tl.constexpr
 ) -> tl.tuple:
-    """The rows' upstream gradient for each kernel. A rung's includes its height's last factor."""
-    own, upstream = saved.upstream + entries * CONST.width, ()
-    for k in tl.static_range(CONST.width):
+    """The rows' upstream gradient for each kernel. A rung's includes its height's last factor.
+
+    For too many kernels to unroll, it is where that lies, and which rows have one.
+    """
+    own = saved.upstream + entries * CONST.width
+    upstream = () if CONST.width <= MOST_UNROLLED else (own, real)
+    for k in tl.static_range(CONST.width if CONST.width <= MOST_UNROLLED else 0):
         gradient = tl.load(own + k, real, 0.0)
-        if kernels.ladder is not None and k > 0:
+        if may_climb(CONST) and k > 0:
             offset = kernels.ladder.step * (k - CONST.width // 2)
             gradient *= tl.exp2(offset * offset * -kernels.ladder.steepness)
         upstream += (gradient,)
@@ -57,15 +61,6 @@ def recall(
     CONST: tl.constexpr,
 ) -> tl.tuple:
     return open_rows(saved, entries, real, kernels, CONST)
-
-
-@triton.jit
-def _pull(upstream: tl.tensor, s: tl.tensor, kernels: Kernels, k: tl.tensor) -> tl.tuple:
-    """Kernel k's gradient of mu, which is minus its slope, and z."""
-    inverse = tl.minimum(1 / tl.load(kernels.sigma + k), SHARPEST)
-    z = (s - tl.load(kernels.mu + k)) * (inverse * Z_UNIT)
-    factor = upstream * (inverse * (1 / Z_UNIT))
-    return tl.exp2(-(z * z)) * z * factor[:, None], z * (1 / Z_UNIT)
 
 
 @triton.jit
@@ -101,17 +96,29 @@ def _ladder_slopes(
 
 
 @triton.jit
-def _less_pulls(
-    found: tl.tensor, upstream: tl.tuple, s: tl.tensor, kernels: Kernels, CONST: tl.constexpr
-) -> tl.tensor:
-    for k in tl.static_range(1, CONST.width):
-        found -= _pull(upstream[k], s, kernels, k)[0]
-    return found
+def _add_at(table: tl.tensor, k: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.arange(0, table.shape[0])[:, None] == k, table + x[None, :], table)
 
 
 @triton.jit
-def _add_at(table: tl.tensor, k: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.arange(0, table.shape[0])[:, None] == k, table + x[None, :], table)
+def _add_kernel(
+    found: tl.tensor,
+    parameters: tl.tuple,
+    upstream: tl.tensor,
+    s: tl.tensor,
+    d_real: tl.tensor,
+    kernels: Kernels,
+    k: tl.tensor,
+) -> tl.tuple:
+    """The slopes and the parameters' gradients, with kernel k's added."""
+    inverse = tl.minimum(1 / tl.load(kernels.sigma + k), SHARPEST)
+    z = (s - tl.load(kernels.mu + k)) * (inverse * Z_UNIT)
+    pull = tl.exp2(-(z * z)) * z * (upstream * (inverse * (1 / Z_UNIT)))[:, None]
+    if len(parameters) > 0:  # warps split the columns, so a sum over the rows needs no barrier
+        pull = tl.where(d_real[None, :], pull, 0.0)
+        by_mu = _add_at(parameters[0], k, tl.sum(pull, 0))
+        parameters = by_mu, _add_at(parameters[1], k, tl.sum(pull * z, 0) * (1 / Z_UNIT))
+    return found - pull, parameters
 
 
 @triton.jit
@@ -123,22 +130,19 @@ def slopes(
     kernels: Kernels,
     CONST: tl.constexpr,
 ) -> tl.tuple:
-    if parameters is None:
-        found = -_pull(upstream[0], s, kernels, 0)[0]
-        if kernels.ladder is None:
-            found = _less_pulls(found, upstream, s, kernels, CONST)
-        elif kernels.ladder.step != 0:
+    found = tl.zeros_like(s)
+    if CONST.width > MOST_UNROLLED:
+        for k in range(CONST.width):
+            gradient = tl.load(upstream[0] + k, upstream[1], 0.0)
+            found, parameters = _add_kernel(found, parameters, gradient, s, d_real, kernels, k)
+    elif len(parameters) > 0 or not may_climb(CONST):
+        for k in tl.static_range(CONST.width):
+            found, parameters = _add_kernel(found, parameters, upstream[k], s, d_real, kernels, k)
+    else:
+        found = _add_kernel(found, (), upstream[0], s, d_real, kernels, 0)[0]
+        if kernels.ladder.step != 0:
             found += _ladder_slopes(upstream, s, kernels.ladder, CONST)
         else:
-            found = _less_pulls(found, upstream, s, kernels, CONST)
-    else:
-        (by_mu, by_sigma), found = parameters, tl.zeros_like(s)
-        for k in tl.static_range(CONST.width):
-            pull, z = _pull(upstream[k], s, kernels, k)
-            pull = tl.where(d_real[None, :], pull, 0.0)
-            found -= pull
-            # Warps split the columns, so a sum over the rows needs no barrier.
-            by_mu = _add_at(by_mu, k, tl.sum(pull, 0))
-            by_sigma = _add_at(by_sigma, k, tl.sum(pull * z, 0))
-        parameters = by_mu, by_sigma
+            for k in tl.static_range(1, CONST.width):
+                found = _add_kernel(found, (), upstream[k], s, d_real, kernels, k)[0]
     return tl.where(d_real[None, :], found, 0.0), parameters

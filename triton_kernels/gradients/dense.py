@@ -42,15 +42,13 @@ from lateops.triton_kernels.products import (
 
 class Operand(NamedTuple):
     block: Any
-    whole: Any  # the rows, if one product covers D
+    rows: Any  # only used, and so only loaded, if one product covers D
 
 
 @triton.jit
 def _operand(side: SideArguments, block: RowBlock, CONST: tl.constexpr) -> Operand:
-    whole = None
-    if CONST.dim <= CONST.depth:
-        whole = load_rows(side, block.starts, block.tokens, block.real, 0, CONST.depth, CONST)
-    return Operand(block, whole)
+    rows = load_rows(side, block.starts, block.tokens, block.real, 0, CONST.depth, CONST)
+    return Operand(block, rows)
 
 
 @triton.jit
@@ -62,7 +60,7 @@ def _columns(
     CONST: tl.constexpr,
 ) -> tl.tensor:
     block, rows = operand
-    if rows is None:
+    if CONST.dim > CONST.depth:
         rows = load_rows(side, block.starts, block.tokens, block.real, first, DEPTH, CONST)
     return rows
 
@@ -89,7 +87,7 @@ def _document_scales(d: SideArguments, documents: Operand, CONST: tl.constexpr) 
     Rows that anything but a product reads lose their conflict-free layout in shared memory.
     """
     block, rows = documents
-    if rows is not None and CONST.rows == CONST.columns:
+    if CONST.dim <= CONST.depth and CONST.rows == CONST.columns:
         among = dot(rows, tl.trans(rows), tl.zeros([CONST.rows, CONST.rows], tl.float32), CONST)
         numbers = tl.arange(0, CONST.rows)
         scales = inverse_norms(tl.sum(tl.where(numbers[:, None] == numbers[None, :], among, 0), 0))
@@ -134,10 +132,10 @@ def dense_query_kernel(
     queries = _operand(q, block, CONST)
     shared = fold.prepare(settings, parameters_out is not None, CONST)
     q_scales = row_scales(q, block.starts, block.tokens, block.real, CONST)
-    first_column, is_first = tl.program_id(1) * DEPTH, tl.program_id(1) == 0
+    first_column = tl.program_id(1) * DEPTH
     if notes.q_scales is not None:
-        tl.store(notes.q_scales + block.tokens, q_scales, block.real & is_first & (first_slot == 0))
-    sums, parameters = tl.zeros([CONST.rows, DEPTH], tl.float32), None
+        tl.store(notes.q_scales + block.tokens, q_scales, block.real)
+    sums, parameters = tl.zeros([CONST.rows, DEPTH], tl.float32), ()
     if parameters_out is not None:
         nothing = tl.zeros([CONST.padded_width, CONST.columns], tl.float32)
         parameters = (nothing, nothing)
@@ -160,8 +158,8 @@ def dense_query_kernel(
                 if CONST.normalize:
                     d_scales = _document_scales(d, documents, CONST)
                     s = s * q_scales[:, None] * d_scales[None, :]
-                    if notes.d_scales is not None:  # every program that writes one writes the same
-                        tl.store(notes.d_scales + token + positions, d_scales, real & is_first)
+                    if notes.d_scales is not None:
+                        tl.store(notes.d_scales + token + positions, d_scales, real)
                 if fold.advance is not None:
                     state, shrink = fold.advance(state, s, real, shared)
                     running *= shrink[:, None]
@@ -181,8 +179,8 @@ def dense_query_kernel(
     if parameters_out is not None:
         kernels = tl.arange(0, CONST.padded_width)
         mine = parameters_out + tl.program_id(0).to(tl.int64) * 2 * CONST.padded_width + kernels
-        tl.store(mine, tl.sum(parameters[0], 1), is_first)
-        tl.store(mine + CONST.padded_width, tl.sum(parameters[1], 1), is_first)
+        tl.store(mine, tl.sum(parameters[0], 1))
+        tl.store(mine + CONST.padded_width, tl.sum(parameters[1], 1))
 
 
 @triton.jit
@@ -204,7 +202,7 @@ def dense_document_kernel(
     document, first_column = (program // blocks).to(tl.int64), tl.program_id(1) * DEPTH
     block = block_of(d, document, program % blocks * CONST.columns, CONST.columns)
     visit_count = count_visits(q, pairing, visits, document, block)
-    met = block.real & (visit_count > 0)
+    met = (block.real & (visit_count > 0)) != 0  # Triton 3.9's interpreter makes integers
     documents = _operand(d, RowBlock(block.starts, block.tokens, met, met), CONST)
     shared = fold.prepare(settings, False, CONST)
     if CONST.normalize:
@@ -224,7 +222,7 @@ def dense_document_kernel(
             q_scales = tl.load(notes.q_scales + q_block.tokens, q_block.real, 0.0)
             s = s * q_scales[:, None] * d_scales[None, :]
         state = fold.recall(saved, notes, entries, q_block.real, shared, CONST)
-        slopes = fold.slopes(state, s, block.real, None, shared, CONST)[0]
+        slopes = fold.slopes(state, s, block.real, (), shared, CONST)[0]
         if CONST.normalize:
             slopes *= q_scales[:, None]
         rows = _columns(q, queries, first_column, DEPTH, CONST)

@@ -18,7 +18,10 @@ class Saved(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """Written by a query kernel. Each is None unless the document kernel needs it."""
+    """Each is None unless the document kernel needs it.
+
+    Several programs of a query kernel may write one, and then they all write the same.
+    """
 
     q_scales: Any  # each token's inverse norm
     d_scales: Any

@@ -9,7 +9,7 @@ The document kernel sees a single tile of the pair:
     recall(saved, notes, entries, real, shared, CONST)
 and both then call
     slopes(state, s, d_real, parameters, shared, CONST)
-which gives the gradient, and `parameters` with that of the fold's own added unless it is None.
+which gives the gradient, and `parameters` with that of the fold's own added unless it is empty.
 `shared` is what `prepare(settings, LEARNS, CONST)` gave the program, where LEARNS says whether
 there are `parameters`. Rows that are not real arrive as zeros.
 A fold whose slopes do not depend on the other tiles has no `advance` or `close`.

@@ -60,9 +60,8 @@ def advance(state: State, s: tl.tensor, d_real: tl.tensor, sharpness: tl.tensor)
 def close(state: State, notes: Notes, entries: tl.tensor, real: tl.tensor) -> tl.tensor:
     factor = state.upstream / tl.where(state.total == 0, 1.0, state.total)
     if notes.entries is not None:
-        is_first = tl.program_id(1) == 0
-        tl.store(notes.entries + entries * NOTES, state.best, real & is_first)
-        tl.store(notes.entries + entries * NOTES + 1, factor, real & is_first)
+        tl.store(notes.entries + entries * NOTES, state.best, real)
+        tl.store(notes.entries + entries * NOTES + 1, factor, real)
     return factor
 
 
@@ -76,7 +75,8 @@ def recall(
     CONST: tl.constexpr,
 ) -> State:
     best = tl.load(notes.entries + entries * NOTES, real, 0.0)
-    return State(best, None, tl.load(notes.entries + entries * NOTES + 1, real, 0.0), None)
+    factor = tl.load(notes.entries + entries * NOTES + 1, real, 0.0)
+    return State(best, tl.zeros_like(best), factor, tl.zeros_like(best))
 
 
 @triton.jit

@@ -151,7 +151,8 @@ def _describe_entries(
         live = places < count
         entry = tl.load(listed + places, live, 0)
         pairs, queries = visited(pairing, visits, document, entry >> 32, live)
-        positions, (start, token, length, _valid) = entry >> 16 & 0xFFFF, locate(q, queries)
+        start, token, length, _valid = locate(q, queries)
+        positions = entry >> 16 & 0xFFFF
         real = live & (positions < length)
         factors = _load_upstream(saved, pairs, pairs * size(q.length) + positions, real)
         factors = weighted(q, token + positions, real, factors)
