@@ -34,7 +34,9 @@ Rows = Iterator[list[str]]
 
 def milliseconds(searches: dict[Any, Callable[[Any], Any]], queries: list[Any]) -> dict[Any, float]:
     """The mean time of a query. A sample runs through all of them, and the searches take turns."""
-    calls = {name: partial(lambda s: [*map(s, queries)], s) for name, s in searches.items()}
+    calls: dict[Any, Any] = {
+        name: partial(lambda s: [*map(s, queries)], s) for name, s in searches.items()
+    }
     return {name: t["ms"] / len(queries) for name, t in race(calls, "cpu", 1.0).items()}
 
 
@@ -60,7 +62,7 @@ def peers(args: argparse.Namespace, data: Embedded) -> Rows:
         share, size = recall(ids_of(hits), best.tolist()), contender.nbytes
         cells = [f"{times[n]:.3f}", f"{share:.3f}", f"{quality:.4f}"]
         cells += [f"{size / len(data.documents.values):.1f}", figure(contender.build_seconds)]
-        yield [contender.index, contender.setting, *cells]
+        yield [contender.name, contender.setting, *cells]
 
 
 def million(args: argparse.Namespace, data: Embedded) -> Rows:

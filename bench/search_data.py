@@ -64,9 +64,13 @@ def negation(model: Path, documents: int, cache: Path) -> Signed:
 
         encoder = SignedMultiVectorEncoder(str(model))
         with torch.autocast("cpu", torch.bfloat16):
-            q = encoder.query_arguments(task.queries)
-            d = encoder.document_arguments(task.documents, batch_size=256, show_progress_bar=True)
-        _save(path, _sign_first(q["q"], q["q_sign"]), _sign_first(d["d"], d["d_sign"]))
+            asked = encoder.query_arguments(task.queries)
+            held = encoder.document_arguments(
+                task.documents, batch_size=256, show_progress_bar=True
+            )
+        _save(
+            path, _sign_first(asked["q"], asked["q_sign"]), _sign_first(held["d"], held["d_sign"])
+        )
     saved = _load(path)
     values, offsets = saved.documents.values, saved.documents.offsets
     q, q_sign = ([row[:, at].contiguous() for row in saved.queries] for at in (slice(1, None), 0))

@@ -21,7 +21,7 @@ WARP_PROBES = (8, 32, 128)
 
 
 class Contender(NamedTuple):
-    index: str
+    name: str
     setting: str
     search: Callable[[Tensor], list[tuple[int, float]]]  # one query's best K, with their scores
     nbytes: int

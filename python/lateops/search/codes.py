@@ -17,7 +17,7 @@ def _mirrored(*levels: float) -> tuple[float, ...]:
 
 
 # The Lloyd-Max levels of a standard Gaussian. Stored codes refer to them, so they never change.
-LEVELS = {
+LEVELS: dict[Codec, tuple[float, ...]] = {
     RESIDUAL4: _mirrored(0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326),
     RESIDUAL2: _mirrored(0.4528, 1.5104),
 }

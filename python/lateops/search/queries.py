@@ -44,6 +44,7 @@ def weighted(q: Side, single: bool, q_weight: Any, dtype: torch.dtype = torch.fl
     if q_weight is None:
         return q
     weight = attach("q", q, single, None, q_weight, "weight", dtype).weight
+    assert weight is not None
     return q._replace(weight=weight if q.weight is None else q.weight * weight)
 
 
