@@ -28,6 +28,8 @@ PRODUCT_TYPES = {
     FLOAT16: tl.float16,
     BFLOAT16: tl.bfloat16,
     INT8: tl.int8,
+    # A multiprocessor counts the bits of 16 words a cycle, which is 4 similarities at D = 128.
+    # Spreading bits into bytes leaves room for 6 with 32 query tokens, and for more with more.
     BITS: tl.int8,
 }
 
