@@ -1,5 +1,8 @@
 """A tile of similarities, between a program's queries and some rows of one document."""
 
+# Triton has no lists, so tuples grow.
+# mypy: disable-error-code="assignment"
+
 from typing import Any, NamedTuple
 
 import triton

@@ -1,5 +1,8 @@
 """The folds that count: under K-NRM's kernels, and above thresholds. Both are unrolled over k."""
 
+# Triton has no lists, so tuples grow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
