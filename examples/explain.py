@@ -22,9 +22,8 @@ def encode(model: MultiVectorEncoder, text: str, task: str) -> tuple[list[str], 
         task=task,
     )
     scored = output["attention_mask"][0].bool().cpu()
-    return model.tokenizer.convert_ids_to_tokens(ids[scored].tolist()), output["token_embeddings"][
-        0
-    ].cpu()[scored]
+    words = model.tokenizer.convert_ids_to_tokens(ids[scored].tolist())
+    return words, output["token_embeddings"][0].cpu()[scored]
 
 
 def main() -> None:

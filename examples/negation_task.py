@@ -1,6 +1,7 @@
 """Generates the task: who likes A and B but not C? Three vocabularies share no attribute."""
 
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ UNSEEN = _words("""
     embroidery, dumplings, walruses, scooters, fireworks
 """)
 LIKES = 6  # attributes per document
+GROUP = LIKES - 1
 WORDINGS = (
     "who likes {0} but not {1}?",
     "who likes {0} but does not like {1}?",
@@ -76,6 +78,28 @@ def _likes(
     return rng.sample(has + rng.sample(others, LIKES - len(has)), LIKES)
 
 
+def _document(rng: random.Random, likes: list[str]) -> str:
+    return f"member {rng.randrange(1000)} likes {', '.join(likes)}."
+
+
+def training_pairs(seed: int) -> Iterator[dict[str, str]]:
+    """Queries with one relevant document each, without end, in groups of `GROUP`.
+
+    A group's documents all have A and B, and each lacks a different one of five more attributes,
+    which its query rules out. So in a batch of whole groups every query has four hard negatives.
+    """
+    rng = random.Random(seed)
+    while True:
+        a, b, spare, *others = rng.sample(TRAINING, 3 + GROUP)
+        for lacked in others:
+            likes = [word for word in (a, b, *others) if word != lacked]
+            unwanted = [lacked, spare][: rng.choice((1, 2))]
+            rng.shuffle(likes)
+            rng.shuffle(unwanted)
+            query = Query((a, b), tuple(unwanted))
+            yield {"query": query.text(rng), "document": _document(rng, likes)}
+
+
 def generate(
     rng: random.Random, vocabulary: list[str], count: int, each: int, negation_only: bool = False
 ) -> Task:
@@ -98,6 +122,6 @@ def generate(
             )
             people += [_likes(rng, vocabulary, *kind) for kind in kinds]
     rng.shuffle(people)
-    documents = [f"member {rng.randrange(1000)} likes {', '.join(likes)}." for likes in people]
+    documents = [_document(rng, likes) for likes in people]
     relevant = torch.tensor([[query.holds_for(likes) for likes in people] for query in queries])
     return Task([query.text(rng) for query in queries], documents, relevant)

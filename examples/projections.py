@@ -3,7 +3,9 @@
 import argparse
 import itertools
 import math
+import random
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
@@ -14,7 +16,10 @@ from torch import Tensor
 from lateops import geometry
 from lateops.nn import Projection
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
+PROMPTS = {"intfloat/e5-small-v2": ("query: ", "passage: ")}
+DEGREES, SIZES = (0, 30, 60, 90), (32, 128, 512, 2048)
+QUERY_WORDS = 8
 
 
 def risk(fit: Tensor, target: Tensor) -> float:
@@ -45,13 +50,12 @@ def rotation_matrix(p: int, angle: float) -> Tensor:
     return torch.kron(turn, torch.eye(p // 2))
 
 
-def rotation(trials: int, plot: Path, p: int = 32, rank: int = 4, correlation: float = 0.7) -> None:
+def rotation(trials: int, axes: Any, p: int = 32, rank: int = 4, correlation: float = 0.7) -> None:
     """Gaussian pairs that agree on `rank` axes, before the queries are rotated."""
     agreement, sizes = (
         torch.tensor([correlation] * rank + [0.0] * (p - rank)),
         [2**k for k in range(4, 13)],
     )
-    figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     print("| angle | dual wins from this many pairs |")
     for angle in (0.0, 0.4, 0.8, 1.2):
         turn, ratios = rotation_matrix(p, angle), []
@@ -65,15 +69,10 @@ def rotation(trials: int, plot: Path, p: int = 32, rank: int = 4, correlation: f
             )
         wins = [n for n, ratio in zip(sizes, ratios, strict=True) if ratio > 1]
         print(f"| {angle} | {wins[0] if wins else 'never'} |")
-        axes.loglog(sizes, ratios, marker="o", label=f"{angle} rad")
+        axes.loglog(sizes, ratios, marker="o", label=f"by {angle} rad")
     axes.axhline(1, color="grey", linewidth=1)
-    axes.set(
-        xlabel="relevant pairs",
-        ylabel="shared risk / dual risk",
-        title="Above 1, dual projections win",
-    )
-    axes.legend(title="queries rotated by")
-    figure.savefig(plot, dpi=120)
+    axes.set(xlabel="relevant pairs", ylabel="shared risk / dual risk", title="Gaussian pairs")
+    axes.legend(fontsize="small")
 
 
 @torch.no_grad()
@@ -89,65 +88,89 @@ def held_out_risk(
     ).item()
 
 
-def on_text(folder: Path, trials: int, p: int) -> None:
-    """On the top p principal axes, at rank p / 4. A third of the queries is held out each time."""
-    documents, queries, judgements = read_collection(folder)
-    pairs = [
-        (n, name)
-        for n, judged in enumerate(judgements.values())
-        for name, grade in judged.items()
-        if grade > 0
-    ]
-    owners, encoder = torch.tensor([n for n, _ in pairs]), SentenceTransformer(MODEL, device="cpu")
-    q = torch.from_numpy(encoder.encode(list(queries.values())))[owners]
-    d = torch.from_numpy(encoder.encode([documents[name] for _, name in pairs]))
-
-    print("| angle | pairs | always shared | always dual | CARS | CARS, halved by query |")
-    rows = []
-    for angle, n in itertools.product((0.0, 0.4, 0.8, 1.2), (64, 256, 1024)):
-        outcomes = []
-        for _ in range(trials):
-            held_out = (torch.randperm(len(queries)) < len(queries) // 3)[owners]
-            pool = (~held_out).nonzero().flatten()
-            train = pool[torch.randperm(len(pool))[:n]]
-            # Principal axes of the training side, mixed so that no plane is special.
-            axes = torch.pca_lowrank(torch.cat([d[pool], q[pool]]), q=p)[2]
-            basis = axes @ torch.linalg.qr(torch.randn(p, p))[0]
-            a, b = q @ basis @ rotation_matrix(p, angle).T, d @ basis
-            seen, unseen = (a[train], b[train]), (a[held_out], b[held_out])
-            by_pair, by_query = (
-                geometry.cars(*seen, p // 4, groups=g) for g in (None, owners[train])
-            )
-            shared, dual = (
-                held_out_risk(fit, seen, *unseen) for fit in (by_pair.shared, by_pair.dual)
-            )
-            choices = ("shared", "dual", by_pair.choice, by_query.choice)
-            outcomes.append(
-                [(dual if c == "dual" else shared) - min(shared, dual) for c in choices]
-            )
-        rows.append(torch.tensor(outcomes))
-        print(f"| {angle} | {n} | {_cells(rows[-1])} |")
-    print(f"| all | | {_cells(torch.cat(rows))} |")
+@torch.no_grad()
+def held_out_ndcg(projection: Projection, q: Tensor, d: Tensor) -> float:
+    """nDCG@10, when each query must find its own document among all of them."""
+    q, d = projection(q, d)
+    scores = q @ d.T
+    ranks = (scores >= scores.diagonal()[:, None]).sum(1)
+    return ((ranks <= 10) / torch.log2(ranks + 1)).mean().item()
 
 
-def _cells(regrets: Tensor) -> str:
-    """How often each rule was right, and its mean regret."""
-    return " | ".join(f"{(rule == 0).float().mean():.0%}, {rule.mean():.2f}" for rule in regrets.T)
+def independent_pairs(texts: list[str], count: int, model: str) -> Tensor:
+    """`[2, pairs, D]`: each text's first words, as the query for its other words."""
+    long = [words for text in dict.fromkeys(texts) if len(words := text.split()) >= 2 * QUERY_WORDS]
+    chosen = random.Random(0).sample(long, min(count, len(long)))
+    if len(chosen) < 8:
+        raise ValueError(f"the folder needs 8 different documents of {2 * QUERY_WORDS} words")
+    encoder, sides = SentenceTransformer(model), []
+    parts = (slice(QUERY_WORDS), slice(QUERY_WORDS, None))
+    for part, prompt in zip(parts, PROMPTS.get(model, ("", "")), strict=True):
+        with torch.autocast(encoder.device.type, torch.bfloat16):
+            side = [prompt + " ".join(words[part]) for words in chosen]
+            sides.append(encoder.encode(side, convert_to_tensor=True).float().cpu())
+    return torch.stack(sides)
+
+
+class Outcomes(NamedTuple):
+    """Each is `[angles, sizes, trials]`."""
+
+    error_saved: Tensor  # by the dual fit, on held-out pairs
+    ndcg_gained: Tensor
+    chose_dual: Tensor
+
+
+def on_text(pairs: Tensor, trials: int, p: int) -> Outcomes:
+    """On the top p principal axes, at rank p / 4. A quarter of the pairs is held out each time."""
+    count, outcomes = pairs.shape[1], []
+    for degrees, n, _ in itertools.product(DEGREES, SIZES, range(trials)):
+        held_out, pool = torch.randperm(count).tensor_split([count // 4])
+        # Principal axes of the training side, mixed so that no plane is special.
+        axes = torch.pca_lowrank(pairs[:, pool].flatten(0, 1), q=p)[2]
+        q, d = pairs @ (axes @ torch.linalg.qr(torch.randn(p, p))[0])
+        q = q @ rotation_matrix(p, math.radians(degrees)).T
+        seen, unseen = (q[pool[:n]], d[pool[:n]]), (q[held_out], d[held_out])
+        found = geometry.cars(*seen, p // 4)
+        errors = [held_out_risk(fit, seen, *unseen) for fit in (found.shared, found.dual)]
+        ndcgs = [held_out_ndcg(fit, *unseen) for fit in (found.shared, found.dual)]
+        outcomes.append([errors[0] - errors[1], ndcgs[1] - ndcgs[0], found.choice == "dual"])
+    return Outcomes(*torch.tensor(outcomes).T.unflatten(1, (len(DEGREES), len(SIZES), trials)))
+
+
+def report(model: str, outcomes: Outcomes, axes: Any) -> None:
+    print(f"| {model}: right, regret | always shared | always dual | CARS |")
+    for name, gain in (("squared error", outcomes.error_saved), ("nDCG@10", outcomes.ndcg_gained)):
+        regrets = (gain.relu() - chose_dual * gain for chose_dual in (0, 1, outcomes.chose_dual))
+        cells = (f"{(regret == 0).float().mean():.0%}, {regret.mean():.4f}" for regret in regrets)
+        print(f"| {name} | {' | '.join(cells)} |")
+    print(f"| dual's lead in nDCG@10 | {' | '.join(f'{n} pairs' for n in SIZES)} |")
+    for degrees, leads in zip(DEGREES, outcomes.ndcg_gained.mean(2), strict=True):
+        print(f"| {degrees} degrees | {' | '.join(f'{lead:.3f}' for lead in leads)} |")
+        axes.semilogx(SIZES, leads, marker="o", label=f"by {degrees}°")
+    axes.axhline(0, color="grey", linewidth=1)
+    axes.set(xlabel="relevant pairs", ylabel="dual's lead in nDCG@10", title=Path(model).name)
+    axes.legend(loc="lower right", ncols=2, fontsize="small")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="in BEIR's layout")
-    parser.add_argument(
-        "--trials", type=int, default=40, help="per cell on text; more for the others"
-    )
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--pairs", type=int, default=4000, help="how many texts to embed")
+    parser.add_argument("--trials", type=int, default=20, help="per cell on text; more elsewhere")
     parser.add_argument("--dim", type=int, default=32, help="principal axes kept of the embeddings")
     parser.add_argument("--plot", type=Path, default=Path("rotation.png"))
     args = parser.parse_args()
+    texts, panels = list(read_collection(args.folder).documents.values()), 1 + len(args.models)
+    figure, axes = plt.subplots(1, panels, figsize=(4 * panels, 3.6), layout="constrained")
     torch.manual_seed(0)
-    calibration(250 * args.trials)
-    rotation(5 * args.trials, args.plot)
-    on_text(args.folder, args.trials, args.dim)
+    calibration(500 * args.trials)
+    rotation(10 * args.trials, axes[0])
+    for model, panel in zip(args.models, axes[1:], strict=True):
+        pairs = independent_pairs(texts, args.pairs, model)
+        report(model, on_text(pairs, args.trials, args.dim), panel)
+    figure.suptitle("Above the grey line, dual projections win. Each curve rotates the queries.")
+    figure.savefig(args.plot, dpi=90)
 
 
 if __name__ == "__main__":

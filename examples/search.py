@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--split", default="test")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--cache", type=Path, default=CACHE, help="a folder for the embeddings")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--no-compare", action="store_true", help="leave out sentence-transformers' scoring"
     )
@@ -46,16 +47,15 @@ def main() -> None:
     embeddings = embed(
         list(texts.queries.values()), list(texts.documents.values()), args.model, args.cache
     )
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    queries, documents = ([item.to(device) for item in side] for side in embeddings)
+    queries, documents = ([item.to(args.device) for item in side] for side in embeddings)
     names, k = list(texts.documents), min(10, len(documents))
-    print(f"{len(queries)} queries, {len(documents)} documents, on {device}")
+    print(f"{len(queries)} queries, {len(documents)} documents, on {args.device}")
 
     def report(label: str, found: Any, seconds: float, remark: str = "") -> None:
         quality = ndcg(texts.judgements, names, *found)
         print(f"{label:30} nDCG@10 {quality:.4f} {seconds:8.3f} s  {remark}")
 
-    for precision in ("exact", "int8", "binary"):
+    for precision in ("exact", "int8", "binary", "4bit", "2bit"):
         corpus = lateops.Corpus(documents, precision=precision)
         report(
             f"Corpus, {precision}",

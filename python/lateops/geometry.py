@@ -107,6 +107,7 @@ def fit_shared(M: Any, rank: int) -> Tensor:
         The best matrix that one shared projection can give, `[..., p, p]`.
 
     Example:
+        >>> from lateops.geometry import fit_shared
         >>> fit_shared([[1.0, 0.0], [0.0, -4.0]], rank=1).trace().item()
         1.0
     """
@@ -125,6 +126,7 @@ def fit_dual(M: Any, rank: int) -> Tensor:
         The best matrix that two projections can give, `[..., p, p]`.
 
     Example:
+        >>> from lateops.geometry import fit_dual
         >>> fit_dual([[1.0, 0.0], [0.0, -4.0]], rank=1).trace().item()
         -4.0
     """
@@ -143,6 +145,7 @@ def shared_error(M: Any, rank: int) -> SharedError:
         Three tensors `[...]`, which add up to the squared distance from M to `fit_shared(M, rank)`.
 
     Example:
+        >>> from lateops.geometry import shared_error
         >>> [part.item() for part in shared_error([[1.0, 1.0], [-1.0, -4.0]], rank=1)]
         [2.0, 16.0, 0.0]
     """
@@ -169,6 +172,7 @@ def sure(M: Any, rank: int, *, n: int, sigma: float = 1.0) -> Sure:
         The choice, and the two numbers that were compared.
 
     Example:
+        >>> from lateops.geometry import sure
         >>> [sure([[1.0, 0.1], [-0.1, 0.0]], rank=1, n=n).choice for n in (10, 1000)]
         ['shared', 'dual']
     """
@@ -195,7 +199,7 @@ def cars(
     groups: Any = None,
     ridge: float = 1e-3,
 ) -> Cars:
-    """Chooses between the two from relevant pairs, and fits both (the paper's CARS).
+    """Chooses between the two by the Cross-fitted Asymmetry Risk Selector (CARS), and fits both.
 
     Each split halves the pairs, and asks whether both halves see the same gap between the fits.
     No query and no document is ever in both halves.
@@ -214,6 +218,8 @@ def cars(
         The score, the choice, and both fits as `lateops.nn.Projection` layers.
 
     Example:
+        >>> import torch
+        >>> from lateops.geometry import cars
         >>> q, d = torch.randn(2, 2000, 16)
         >>> q[:, :2] += 2 * d[:, 2:4]  # they agree, but on different axes
         >>> cars(q, d, rank=2).choice

@@ -221,6 +221,14 @@ def test_one_run_trains_the_head_first_and_resumes(bert, tmp_path, loss_type):
     assert_close(train(resume_from_checkpoint=halfway).state_dict(), trained.state_dict())
 
 
+def test_head_first_needs_a_head(bert, tmp_path):
+    args = host.MultiVectorEncoderTrainingArguments(tmp_path, use_cpu=True)
+    with pytest.raises(TypeError, match="needs a SignedMultiVectorEncoder"):
+        host.MultiVectorEncoderTrainer(
+            host.MultiVectorEncoder(bert), args, callbacks=[ours.HeadFirst()]
+        )
+
+
 def test_a_saved_model_opens_with_its_signs_or_not_at_all(model, tmp_path):
     model.save_pretrained(folder := str(tmp_path))
     assert_close(scores_of(ours.SignedMultiVectorEncoder(folder, device="cpu")), scores_of(model))
@@ -251,7 +259,7 @@ def test_copies_of_embeddings_keep_their_signs(model):
     torch.save(d, file := io.BytesIO())
     file.seek(0)
     for copied in (torch.load(file), copy.deepcopy(d), [item.double().cpu() for item in d]):
-        assert all(type(item) is ours.SignedTokens for item in copied)
+        assert all(type(item) is type(d[0]) for item in copied)
         assert_close(ours.maxsim(q, copied), model.similarity(q, d))
 
 

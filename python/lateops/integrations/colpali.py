@@ -29,6 +29,8 @@ def score_multi_vector(qs: Any, ps: Any, batch_size: int = 128, device: Any = No
         Float32 scores `[Nq, Np]`, on the CPU.
 
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import score_multi_vector
         >>> score_multi_vector([torch.ones(3, 8)], [torch.ones(5, 8), torch.zeros(2, 8)])
         tensor([[24.,  0.]])
     """
@@ -59,16 +61,6 @@ class _InBatchLoss(nn.Module):
         filter_threshold: float = 0.95,
         filter_factor: float = 0.5,
     ) -> None:
-        """Takes colpali-engine's arguments.
-
-        Args:
-            temperature: divides the scores. By default it is 0.02, or 1 for the pairwise loss.
-            normalize_scores: whether to divide by each query's number of real tokens.
-            use_smooth_max: whether to take a soft maximum, at the temperature `tau`.
-            pos_aware_negative_filtering: whether to multiply by `filter_factor` the negatives that
-                score more than `filter_threshold` times their query's positive.
-            max_batch_size, norm_tol: unused, since there is no limit and no check.
-        """
         super().__init__()
         self.temperature = self.default_temperature if temperature is None else temperature
         self.normalize_scores, self.use_smooth_max, self.tau = normalize_scores, use_smooth_max, tau
@@ -109,7 +101,17 @@ class _InBatchLoss(nn.Module):
 class ColbertLoss(_InBatchLoss):
     """Cross-entropy over the batch's documents.
 
+    Args:
+        temperature: divides the scores. By default it is 0.02.
+        normalize_scores: whether to divide by each query's number of real tokens.
+        use_smooth_max, tau: whether to take a soft maximum, and at which temperature.
+        pos_aware_negative_filtering, filter_threshold, filter_factor: whether to multiply by the
+            factor those negatives that score more than the threshold times their query's positive.
+        max_batch_size, norm_tol: unused, since there is no limit and no check.
+
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import ColbertLoss
         >>> ColbertLoss()(torch.ones(2, 3, 8), torch.ones(2, 5, 8))
         tensor(0.6931)
     """
@@ -122,7 +124,14 @@ class ColbertLoss(_InBatchLoss):
 class ColbertPairwiseCELoss(_InBatchLoss):
     """The positive against the batch's hardest negative.
 
+    Args:
+        temperature: divides the scores. By default it is 1.
+        normalize_scores, use_smooth_max, tau, pos_aware_negative_filtering, filter_threshold,
+            filter_factor, max_batch_size, norm_tol: as in `ColbertLoss`.
+
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import ColbertPairwiseCELoss
         >>> ColbertPairwiseCELoss()(torch.ones(2, 3, 8), torch.ones(2, 5, 8))
         tensor(0.6931)
     """
@@ -138,7 +147,14 @@ class ColbertPairwiseCELoss(_InBatchLoss):
 class ColbertSigmoidLoss(_InBatchLoss):
     """A logistic loss on every pair of a query and a document.
 
+    Args:
+        temperature: divides the scores. By default it is 0.02.
+        normalize_scores, use_smooth_max, tau, pos_aware_negative_filtering, filter_threshold,
+            filter_factor, max_batch_size, norm_tol: as in `ColbertLoss`.
+
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import ColbertSigmoidLoss
         >>> ColbertSigmoidLoss()(torch.ones(2, 3, 8), torch.ones(2, 5, 8))
         tensor(200.)
     """
@@ -161,7 +177,6 @@ class _MinedNegativesLoss(nn.Module):
         *args: Any,
         **options: Any,
     ) -> None:
-        """Takes `ColbertLoss`'s arguments, and the in-batch loss's share of the whole."""
         super().__init__()
         if not 0 <= in_batch_term_weight <= 1:
             raise ValueError(
@@ -200,7 +215,15 @@ class _MinedNegativesLoss(nn.Module):
 class ColbertNegativeCELoss(_MinedNegativesLoss):
     """The positive against each of a query's own negatives, mixed with `ColbertLoss`.
 
+    Args:
+        temperature, normalize_scores, use_smooth_max, pos_aware_negative_filtering: as in
+            `ColbertLoss`.
+        in_batch_term_weight: the in-batch loss's share of the whole, from 0 to 1.
+        *args, **options: the other arguments of `ColbertLoss`.
+
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import ColbertNegativeCELoss
         >>> q, d = torch.ones(2, 3, 8), torch.ones(2, 5, 8)
         >>> ColbertNegativeCELoss()(q, d, d[:, None])
         tensor(0.6931)
@@ -212,7 +235,15 @@ class ColbertNegativeCELoss(_MinedNegativesLoss):
 class ColbertPairwiseNegativeCELoss(_MinedNegativesLoss):
     """The positive against each of a query's own negatives, mixed with `ColbertPairwiseCELoss`.
 
+    Args:
+        temperature, normalize_scores, use_smooth_max, pos_aware_negative_filtering: as in
+            `ColbertLoss`.
+        in_batch_term_weight: the in-batch loss's share of the whole, from 0 to 1.
+        *args, **options: the other arguments of `ColbertLoss`.
+
     Example:
+        >>> import torch
+        >>> from lateops.integrations.colpali import ColbertPairwiseNegativeCELoss
         >>> q, d = torch.ones(2, 3, 8), torch.ones(2, 5, 8)
         >>> ColbertPairwiseNegativeCELoss()(q, d, d[:, None])
         tensor(0.6931)

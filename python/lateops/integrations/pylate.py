@@ -50,6 +50,7 @@ def colbert_scores(
         `[Q, B]`, or `[Q, B * N]`.
 
     Example:
+        >>> from lateops.integrations.pylate import colbert_scores
         >>> colbert_scores([[[1, 0], [0, 1]]], [[[2, 0]], [[0, 0]]], documents_mask=[[1], [0]])
         tensor([[2., 0.]])
     """
@@ -75,6 +76,7 @@ def colbert_kd_scores(
         `[B, N]`.
 
     Example:
+        >>> from lateops.integrations.pylate import colbert_kd_scores
         >>> colbert_kd_scores([[[1, 0]]], [[[[3, 0]], [[2, 0]]]])
         tensor([[3., 2.]])
     """
@@ -101,6 +103,7 @@ def colbert_scores_pairwise(
         `[B]`.
 
     Example:
+        >>> from lateops.integrations.pylate import colbert_scores_pairwise
         >>> colbert_scores_pairwise([[[1, 0]], [[0, 1]]], [[[3, 0]], [[1, 1], [0, 2]]])
         tensor([3., 2.])
     """
@@ -132,6 +135,7 @@ def xtr_scores(
         `[Q, B * N]`.
 
     Example:
+        >>> from lateops.integrations.pylate import xtr_scores
         >>> xtr_scores([[[1, 0]]], [[[[3, 0]], [[2, 0]]]], k=1)
         tensor([[3., 0.]])
     """
@@ -159,6 +163,7 @@ def xtr_kd_scores(
         `[B, N]`.
 
     Example:
+        >>> from lateops.integrations.pylate import xtr_kd_scores
         >>> xtr_kd_scores([[[1, 0]], [[1, 0]]], [[[[3, 0]]], [[[2, 0]]]], k=1)
         tensor([[3.],
                 [0.]])

@@ -18,7 +18,7 @@ from lateops.integrations.conventions import (
     score,
     xtr_sides,
 )
-from lateops.integrations.signed_tokens import SignedTokens, split_signs
+from lateops.integrations.signed_tokens import split_signs
 
 if TYPE_CHECKING:
     from lateops.integrations.host_kernels import kernel_config
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 __all__ = [
     "HeadFirst",
     "SignedMultiVectorEncoder",
-    "SignedTokens",
     "colbert_kd_scores",
     "colbert_scores",
     "colbert_scores_pairwise",
@@ -75,6 +74,7 @@ def colbert_scores(
 
     Example:
         >>> import torch
+        >>> from lateops.integrations.sentence_transformers import colbert_scores
         >>> colbert_scores(torch.ones(1, 3, 8), torch.ones(2, 1, 5, 8))
         tensor([[24., 24.]])
     """
@@ -102,6 +102,7 @@ def colbert_kd_scores(
 
     Example:
         >>> import torch
+        >>> from lateops.integrations.sentence_transformers import colbert_kd_scores
         >>> colbert_kd_scores(torch.ones(2, 3, 8), torch.ones(2, 4, 5, 8)).shape
         torch.Size([2, 4])
     """
@@ -129,6 +130,7 @@ def colbert_scores_pairwise(
 
     Example:
         >>> import torch
+        >>> from lateops.integrations.sentence_transformers import colbert_scores_pairwise
         >>> colbert_scores_pairwise(torch.ones(2, 3, 8), torch.ones(2, 5, 8))
         tensor([24., 24.])
     """
@@ -158,6 +160,7 @@ def maxsim(
         `[Nq, Nd]`, on the documents' device.
 
     Example:
+        >>> from lateops.integrations.sentence_transformers import maxsim
         >>> maxsim([[[1, 0], [0, 1]]], [[[2, 0]], [[1, 1], [0, 3]]])
         tensor([[2., 4.]])
     """
@@ -186,6 +189,7 @@ def xtr_scores(
         `[Q, B * N]`.
 
     Example:
+        >>> from lateops.integrations.sentence_transformers import xtr_scores
         >>> xtr_scores([[[1, 0]]], [[[[3, 0]], [[2, 0]]]], top_k=1)
         tensor([[3., 0.]])
     """
@@ -211,6 +215,7 @@ def xtr_kd_scores(
         `[B, N]`.
 
     Example:
+        >>> from lateops.integrations.sentence_transformers import xtr_kd_scores
         >>> xtr_kd_scores([[[1, 0]], [[1, 0]]], [[[[3, 0]]], [[[2, 0]]]], top_k=1)
         tensor([[3.],
                 [0.]])

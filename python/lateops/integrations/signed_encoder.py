@@ -137,7 +137,11 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
             }
 
     def forward(self, input: Features, **options: Any) -> Features:
-        """The host's features of a batch, with `token_embeddings` `[B, L, 1 + D]`."""
+        """Runs the modules on `input`, a preprocessed batch, with the host's `options`.
+
+        Returns:
+            The host's features, whose `token_embeddings` are `[B, L, 1 + D]`.
+        """
         features = super().forward(input, **options)
         features["token_embeddings"] = features["token_embeddings"].as_subclass(SignedTokens)
         return features
@@ -157,7 +161,14 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
         return self._score(ALL_PAIRS, embeddings1, embeddings2, **options)
 
     def similarity_pairwise(self, embeddings1: Any, embeddings2: Any, **options: Any) -> Tensor:
-        """As `similarity`, but scores query n against document n alone, and returns `[N]`."""
+        """Signed MaxSim of query n against document n.
+
+        Args:
+            embeddings1, embeddings2, **options: as in `similarity`, with N items on each side.
+
+        Returns:
+            Float32 scores `[N]`.
+        """
         return self._score(PAIRWISE, embeddings1, embeddings2, **options)
 
     def _score(
@@ -219,6 +230,7 @@ class HeadFirst(TrainerCallback):
         share: the share of the run's steps in which only the signs are trained.
 
     Example:
+        >>> from lateops.integrations.sentence_transformers import HeadFirst
         >>> callbacks = [HeadFirst(0.25)]  # for MultiVectorEncoderTrainer
     """
 
@@ -227,8 +239,16 @@ class HeadFirst(TrainerCallback):
             raise ValueError(f"share must be from 0 to 1, got {share}")
         self.share = share
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Refuses a model without signs. The trainer gives args, state, control and its parts."""
+        if not isinstance(model := parts["model"], SignedMultiVectorEncoder):
+            raise TypeError(
+                f"HeadFirst needs a SignedMultiVectorEncoder, got {type(model).__name__}"
+            )
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        # Dropping gradients leaves nothing frozen if the run is interrupted, and suits DDP.
+        """Drops the other gradients. The trainer gives args, state, control and its parts."""
+        # Unlike freezing, this leaves no trace if the run is interrupted.
         if state.global_step < self.share * state.max_steps:
             for name, parameter in parts["model"].named_parameters():
                 if ".sign_head." not in name:

@@ -31,6 +31,8 @@ class SignedTokens(Tensor):
     scores these with Signed MaxSim. Other matrix products would ignore the signs, and raise.
 
     Example:
+        >>> import torch
+        >>> from lateops.integrations.signed_tokens import SignedTokens, split_signs
         >>> rows = torch.tensor([[-1.0, 0.0, 2.0]]).as_subclass(SignedTokens)
         >>> split_signs(rows)
         (tensor([[0., 1.]]), tensor([-0.5000]))
@@ -139,6 +141,8 @@ def split_signs(embeddings: Any) -> tuple[Any, Any]:
         Unit tokens `[..., D]` and float32 signs `[...]`, or a list of each. Both have gradients.
 
     Example:
+        >>> import torch
+        >>> from lateops.integrations.sentence_transformers import split_signs
         >>> tokens, signs = split_signs([torch.tensor([[-5.0, 3.0, 4.0]])])
         >>> tokens, signs
         ([tensor([[0.6000, 0.8000]])], [tensor([-1.])])
