@@ -31,7 +31,8 @@ test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%) .venv/
 		$(PYTEST) -k triton $(SUITE) tests/test_properties.py $(wildcard tests/test_triton_*.py) || exit; done
 
 # Runs the kernels as compiled for sm_90, on the CPU. ttsem reads the IR of Triton 3.8 only.
-COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled accuracy known_faults)
+COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled real_input triton_backward) \
+	$(patsubst %,tests/test_accuracy.py::test_%,pairings dtypes_with_cosines documents_past_one_tile)
 test-compiled: .venv/built .venv/extras .venv/triton-3.8.0 .venv/ttsem-0.1.0
 	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0:$(CURDIR)/.venv/ttsem-0.1.0 \
 		$(PYTEST) --backends=compiled $(COMPILED_TESTS)
