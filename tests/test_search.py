@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 
 import lateops
 from lateops._core.codecs import INT8, LOW_FIRST_BITS, CodecTables
-from lateops.search import codes, ranking, scoring, sides
+from lateops.search import codes, ranking, scoring, sides, steps
 from lateops.search.queries import read_queries
 
 
@@ -139,10 +139,11 @@ def test_duplicates_tie_whether_they_are_rescored_or_scored_in_full(searcher, qu
 
 
 @pytest.mark.parametrize("filtered", ["none", "exclude", "include", "remove"])
-def test_the_bound_prunes_under_any_filter(searcher, scored, filtered):
+def test_the_bound_prunes_under_any_filter(searcher, scored, monkeypatch, filtered):
     if searcher.name == "reference":
         pytest.skip("it does not prune")
     q, d, mask = make("ordinary", searcher)
+    monkeypatch.setattr(steps, "PRUNE", {})  # a backend's own may score a fixed number of survivors
     index, barred = lateops.Corpus(d, mask), [] if filtered == "none" else [0, 3, 4, 11]
     filters = {"exclude": barred} if filtered == "exclude" else {}
     if filtered == "include":
