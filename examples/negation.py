@@ -6,6 +6,7 @@ Data and settings are the same for both. Neither sees a negation-only query in t
 import argparse
 import random
 import tempfile
+from typing import Any
 
 import negation_task
 import torch
@@ -40,7 +41,8 @@ def train(signed: bool, seed: int, args: argparse.Namespace) -> MultiVectorEncod
         args.model, config_kwargs={**config, "num_hidden_layers": args.layers}
     )
     # Trained and unseen words stay in one space.
-    model.transformers_model.get_input_embeddings().requires_grad_(False)
+    encoder: Any = model.transformers_model
+    encoder.get_input_embeddings().requires_grad_(False)
     columns = Features({"query": Value("string"), "document": Value("string")})
     pairs = IterableDataset.from_generator(negation_task.training_pairs, columns, {"seed": seed})
     loss = MultiVectorMultipleNegativesRankingLoss(
@@ -60,7 +62,7 @@ def train(signed: bool, seed: int, args: argparse.Namespace) -> MultiVectorEncod
             save_strategy="no",
             seed=seed,
         )
-        callbacks = [HeadFirst(args.head_first)] if signed else []
+        callbacks: list[Any] = [HeadFirst(args.head_first)] if signed else []
         MultiVectorEncoderTrainer(model, settings, pairs, loss=loss, callbacks=callbacks).train()
     return model
 
@@ -98,7 +100,9 @@ def main() -> None:
 
     tasks = evaluation_tasks(args.documents, args.validation)
     rows = {
-        "share of documents that are relevant": [t.relevant.float().mean() for t in tasks.values()]
+        "share of documents that are relevant": [
+            t.relevant.float().mean().item() for t in tasks.values()
+        ]
     }
     for seed in args.seeds:
         for name, signed, steps in (

@@ -50,7 +50,7 @@ class PredictSigns(Module):
         self.save_torch_weights(output_path, safe_serialization=safe_serialization)
 
     @classmethod
-    def load(cls, model_name_or_path: str, subfolder: str = "", **options: Any) -> Any:
+    def load(cls, model_name_or_path: str, subfolder: str = "", *_: Any, **options: Any) -> Any:
         hub_options = ("token", "cache_folder", "revision", "local_files_only")
         hub = {name: value for name, value in options.items() if name in hub_options}
         module = super().load(model_name_or_path, subfolder, **hub)
@@ -119,12 +119,13 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
         if not any(isinstance(module, PredictSigns) for module in self):
             self._add_signs()
         # At the folder's root, any other loader would take the encoder for a whole model.
-        self[0].save_in_root = False
+        encoder: Any = self[0]
+        encoder.save_in_root = False
 
     def _add_signs(self) -> None:
         poolings = (n for n, module in enumerate(self) if isinstance(module, BaseTokenPooling))
         end = next(poolings, len(self))
-        sized = [
+        sized: list[Any] = [
             module for module in list(self)[:end] if hasattr(module, "get_embedding_dimension")
         ]
         head = PredictSigns(sized[0].get_embedding_dimension()).to(self.device, self.dtype)
