@@ -135,7 +135,8 @@ def dense_query_kernel(
     first_column = tl.program_id(1) * DEPTH
     if notes.q_scales is not None:
         tl.store(notes.q_scales + block.tokens, q_scales, block.real)
-    sums, parameters = tl.zeros([CONST.rows, DEPTH], tl.float32), ()
+    sums = tl.zeros([CONST.rows, DEPTH], tl.float32)
+    parameters = ()  # type: Any
     if parameters_out is not None:
         nothing = tl.zeros([CONST.padded_width, CONST.columns], tl.float32)
         parameters = (nothing, nothing)
