@@ -35,9 +35,16 @@ def test_losses(name, k, tmp_path):
     if k:
         metric = partial(ours.xtr_kd_scores if distilling else ours.xtr_scores, k=k)
         theirs["score_metric"] = (scores.XTRKDScores if distilling else scores.XTRScores)(k)
-    make_model = partial(
-        models.ColBERT, save_tiny_bert(tmp_path), device="cpu", document_length=24, query_length=8
-    )
+    folder = save_tiny_bert(tmp_path)
+
+    def make_model():
+        model = models.ColBERT(folder, device="cpu", document_length=24, query_length=8)
+        # Untrained, a word's vector hardly depends on its text, so many would tie for last place.
+        for parameter_name, parameter in model.named_parameters():
+            if ".attention." in parameter_name and parameter.ndim == 2:
+                torch.nn.init.normal_(parameter, std=0.2)
+        return model
+
     assert_trains_alike(make_model, partial(loss, theirs), partial(loss, {"score_metric": metric}))
 
 
