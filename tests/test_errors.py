@@ -1,7 +1,10 @@
 """Bad input gets an error that names the argument, and never reaches outside a tensor."""
 
+import runpy
+
 import pytest
 import torch
+from support.builds import ROOT
 
 import lateops
 from lateops import Packed, _backends, maxsim
@@ -182,3 +185,8 @@ def test_the_raw_backward_ignores_winners_outside_their_document(backend):
     assert not any(g.any() for g in torch.ops.lateops.backward(*arguments, winners, wanted))
     with pytest.raises(ValueError, match="winners must have shape"):
         torch.ops.lateops.backward(*arguments, winners[:1], wanted)
+
+
+def test_the_native_structs_are_those_of_the_table():
+    header = runpy.run_path(ROOT / "csrc" / "write_fields.py")["header"]()
+    assert (ROOT / "csrc" / "fields.h").read_text() == f"{header}\n", "run `make fields`"
