@@ -1,6 +1,5 @@
 """What backends need to set up a backward pass."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,15 +15,12 @@ class PairsByDocument(NamedTuple):
     starts: Tensor | None = None
 
 
-def allocate_gradients(
-    problem: Problem, wanted: Gradients, prepare: Callable[[Tensor], Tensor] = lambda fresh: fresh
-) -> Gradients:
+def allocate_gradients(problem: Problem, wanted: Gradients) -> Gradients:
     """Space for the sides' gradients, of which kernels write every row that is in an item."""
 
     def allocate(side: Side, like: Tensor | None) -> Tensor:
         assert like is not None
-        fresh = prepare(like.new_empty(like.shape))
-        return fresh if side.rows.offsets is None else fresh.zero_()
+        return (like.new_empty if side.rows.offsets is None else like.new_zeros)(like.shape)
 
     q, d = problem.q, problem.d
     return Gradients(

@@ -27,8 +27,13 @@ class PaddedRows(NamedTuple):
     count: int  # type: ignore[assignment]
     length: int
 
-    offsets = None  # type: ignore[misc]
-    addresses = None  # type: ignore[misc]
+    @property
+    def offsets(self) -> None:
+        return None
+
+    @property
+    def addresses(self) -> None:
+        return None
 
     @property
     def like(self) -> Tensor:
@@ -60,7 +65,9 @@ class PackedRows(NamedTuple):
     count: int  # type: ignore[assignment]
     length: int
 
-    addresses = None  # type: ignore[misc]
+    @property
+    def addresses(self) -> None:
+        return None
 
     @property
     def like(self) -> Tensor:
