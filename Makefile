@@ -20,7 +20,7 @@ SMALL_SUITE := $(SUITE) $(SMALL)
 demo: .venv/built
 	$(BIN)/python bench/demo.py
 
-test: test-suite test-triton test-sanitizers
+test: test-suite test-triton test-compiled test-sanitizers
 
 test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"

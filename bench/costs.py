@@ -21,6 +21,7 @@ from workloads import POOL, Workload, make_data
 
 import lateops
 from lateops._backends import cuda, triton
+from lateops._backends.plans import trust
 
 BATCH = Workload("MaxSim", (32, 64, 32, 300))
 GROWING = [
@@ -47,31 +48,29 @@ def with_threads(count: int, call: Call) -> None:
     torch.set_num_threads(before)
 
 
-def cuda_python_microseconds(*arguments: torch.Tensor) -> float:
-    """All of a call but the module's `forward`, on CPU tensors."""
-    module = SimpleNamespace(MAX_DIM=512, forward=lambda *_: None)
-    stand_ins: Any = {"_module": lambda: module, "_device_refusal": lambda _: None}
-    with (
-        mock.patch.multiple(cuda, MISSING=None, **stand_ins),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", int, create=True),
-    ):
-        call = partial(lateops.maxsim, *arguments, backend="cuda")
-        return 1e3 * race({"call": call}, "cpu", 1)["call"]["ms"]
-
-
-def triton_python_microseconds(*arguments: torch.Tensor) -> float:
-    """All of a repeated call but the compiled kernel's launch, on CPU tensors."""
-    from lateops.triton_kernels import launch
+def python_microseconds(backend: str, *arguments: torch.Tensor) -> float:
+    """All of a repeated call but the launch, on CPU tensors that are planned as a GPU's are."""
+    from lateops._backends.triton import forward_pass
 
     def on_any_grid(function: Any) -> Any:
         return defaultdict(lambda: function)
 
     compiled = on_any_grid(lambda *_: None)
+    module = SimpleNamespace(MAX_DIM=512, forward=lambda *_: None)
+    stand_ins: Any = {
+        "_module": lambda: module,
+        "_device_refusal": lambda _: None,
+        "_multiprocessors": int,
+    }
     with (
+        mock.patch.multiple(cuda, MISSING=None, **stand_ins),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", int, create=True),
         mock.patch.object(triton, "INTERPRETED", True),
-        mock.patch.object(launch, "forward_kernel", on_any_grid(lambda *_, **__: compiled)),
+        mock.patch.object(forward_pass, "forward_kernel", on_any_grid(lambda *_, **__: compiled)),
+        mock.patch.multiple(trust, needs_trials=lambda _: True, fault_in=lambda _: None),
     ):
-        call = partial(lateops.maxsim, *arguments, backend="triton")
+        call = partial(lateops.maxsim, *arguments, backend=backend)
+        call()
         return 1e3 * race({"call": call}, "cpu", 1)["call"]["ms"]
 
 
@@ -108,13 +107,14 @@ def measure() -> Iterator[list[str]]:
         yield ["Its peak memory, at both sizes", f"{peaks[0]:.1f} and {peaks[1]:.1f} MB", wanted]
     q, d = torch.ones(2, 1, 8, 128, dtype=torch.bfloat16)
     mask = torch.ones(1, 8, dtype=torch.bool)
-    for backend, timer in (
-        ("CUDA", cuda_python_microseconds),
-        ("Triton", triton_python_microseconds),
-    ):
+    for backend in ("CUDA", "Triton"):
         for name, arguments in (("no masks", (q, d)), ("two masks", (q, d, mask, mask))):
             what = f"Python per {backend} call, launch left out, {name}"
-            yield [what, f"{timer(*arguments):.1f} µs", "at most 20 µs"]
+            yield [
+                what,
+                f"{python_microseconds(backend.lower(), *arguments):.1f} µs",
+                "at most 20 µs",
+            ]
     yield ["Importing lateops after torch", f"{import_milliseconds():.0f} ms", "under 100 ms"]
     cars = partial(lateops.geometry.cars, torch.randn(10000, 768), torch.randn(10000, 768), 64)
     yield ["`cars` at p = 768, n = 10,000, 20 splits", f"{seconds(cars, 'cpu'):.1f} s", "seconds"]

@@ -68,8 +68,8 @@ def topk(q: ops.Tokens, d: Any, k: int, *masks: Any, group: Any = None, **option
             values, ids = streaming.topk(q, d, k, *masks, **options)
             numbered = 1 if axes_of(d) == 2 else len(d)
         devices.append(values.device)
-        ids = ids.cpu().numpy() if isinstance(ids, Tensor) else ids
-        return _Found(values.cpu().numpy(), ids, numbered)
+        on_host = ids.cpu().numpy() if isinstance(ids, Tensor) else ids
+        return _Found(values.cpu().numpy(), on_host, numbered)
 
     shards = share(search_shard, group)
     if len({shard.values.shape[:-1] for shard in shards}) > 1:

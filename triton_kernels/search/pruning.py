@@ -96,7 +96,7 @@ def _positions(
 @triton.jit
 def _inserted(best: tl.tuple, key: tl.tensor) -> tl.tuple:
     """Each lane's highest keys, in falling order, with one more among them."""
-    kept = ()
+    kept: tl.tuple = ()
     for n in tl.static_range(PER_BUCKET + 1):
         kept, key = kept + (tl.maximum(best[n], key),), tl.minimum(best[n], key)  # noqa: RUF005
     return kept
@@ -119,7 +119,7 @@ def survivors_kernel(
     of_error, of_length = tl.load(slopes + 3 * query), tl.load(slopes + 3 * query + 1)
     least_error = tl.load(slopes + 3 * query + 2)
     none = tl.full([MEMBERS], LOWEST_KEY, tl.int64)
-    best = ()
+    best: tl.tuple = ()
     for _ in tl.static_range(PER_BUCKET + 1):
         best = best + (none,)  # noqa: RUF005
     # Neighbours go to different buckets, since similar documents are often stored together.

@@ -43,13 +43,12 @@ def _with_tensors(problem: Problem, t: Tensors) -> Problem:
             return Side(PaddedRows(values, count, length), like.codec, mask, weight)
         return Side(PackedRows(values, offsets, count, length), like.codec, mask, weight)
 
-    q, d, pairing, fold, *settings = problem
-    return Problem(
-        side(q, t.q, t.q_offsets, t.q_mask, t.q_weight),
-        side(d, t.d, t.d_offsets, t.d_mask, t.d_weight),
-        Pairing(pairing.listed, pairing.slots, t.candidates),
-        fold.replaced(mu=t.mu, sigma=t.sigma),
-        *settings,
+    pairing = problem.pairing
+    return problem._replace(
+        q=side(problem.q, t.q, t.q_offsets, t.q_mask, t.q_weight),
+        d=side(problem.d, t.d, t.d_offsets, t.d_mask, t.d_weight),
+        pairing=Pairing(pairing.listed, pairing.slots, t.candidates),
+        fold=problem.fold.replaced(mu=t.mu, sigma=t.sigma),
     )
 
 

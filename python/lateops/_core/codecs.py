@@ -96,7 +96,7 @@ RESIDUAL4 = Residuals("residual4", torch.uint8, 4)
 RESIDUAL2 = Residuals("residual2", torch.uint8, 2)
 
 OF_DTYPE = {codec.dtype: codec for codec in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64, FLOAT8, INT8)}
-BITS_OF_DTYPE = {codec.dtype: codec for codec in (BITS, OFFSET_BITS)}
+BITS_OF_DTYPE: dict[torch.dtype, Codec] = {codec.dtype: codec for codec in (BITS, OFFSET_BITS)}
 CODECS = {
     codec.name: codec
     for codec in (*OF_DTYPE.values(), BITS, OFFSET_BITS, LOW_FIRST_BITS, RESIDUAL4, RESIDUAL2)

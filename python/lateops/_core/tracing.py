@@ -43,7 +43,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Autograd's zeros, which have no memory."""
-    return tensor._is_zerotensor()  # type: ignore[attr-defined]
+    return tensor._is_zerotensor()
 
 
 def any_autocast() -> bool:

@@ -98,7 +98,7 @@ def _joined(pieces: deque[Side]) -> Side:
     values = torch.cat(
         [piece.values for piece in pieces if len(piece.values)] or [pieces[0].values]
     )
-    lengths = torch.cat([piece.rows.offsets.diff() for piece in pieces])
+    lengths = torch.cat([piece.rows.offsets.diff() for piece in pieces])  # type: ignore[union-attr]
     signs = [piece.weight for piece in pieces if piece.weight is not None]
     rows = PackedRows(values, offsets_of(lengths), len(lengths), max(p.rows.length for p in pieces))
     return Side(rows, codecs.OF_DTYPE[values.dtype], None, torch.cat(signs) if signs else None)
