@@ -6,12 +6,13 @@ PIP := -m pip install --quiet
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses=8 $(PYTEST_FLAGS)
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-# The versions that the oldest and the newest supported torch bring.
-TRITON_VERSIONS := 3.6.0 3.9.0
+# From the oldest supported torch's to the newest.
+TRITON_VERSIONS := 3.6.0 3.8.0 3.9.0
 # The tests that run on every backend, and those without their slowest parts.
-SUITE := $(patsubst %,tests/test_%.py,accuracy known_faults layouts errors search memory torch gpu)
+QUICK_SUITE := $(patsubst %,tests/test_%.py,known_faults errors stored_forms xtr)
+SUITE := $(QUICK_SUITE) $(patsubst %,tests/test_%.py,accuracy layouts search memory torch gpu)
 SMALL := -k "not test_large and not two_to_the_31 and not 65535"
-SMALL_SUITE := $(SUITE) $(SMALL)
+SMALL_SUITE := $(SUITE) tests/test_cpu_codecs.py tests/test_shortlist.py $(SMALL)
 
 .PHONY: test-compiled test-clang test-cross
 .PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
@@ -25,10 +26,14 @@ test: test-suite test-triton test-compiled test-sanitizers
 test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"
 
-test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%) .venv/triton-3.8.0
-	PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0 $(PYTEST) $(wildcard tests/test_triton_*.py)
-	for version in $(TRITON_VERSIONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version \
-		$(PYTEST) -k triton $(SUITE) tests/test_properties.py $(wildcard tests/test_triton_*.py) || exit; done
+# Each version compiles the kernels. The interpreter is slow, so the versions share its tests out.
+with_triton = PYTHONPATH=$(CURDIR)/.venv/triton-$(1) $(PYTEST)
+COMPILER_TESTS := $(patsubst %,tests/test_triton_%.py,compiles launches)
+KERNEL_TESTS := $(patsubst %,tests/test_triton_%.py,forward backward search)
+test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
+	$(call with_triton,3.6.0) -k triton $(SUITE) $(COMPILER_TESTS)
+	$(call with_triton,3.8.0) -k triton $(KERNEL_TESTS) $(COMPILER_TESTS)
+	$(call with_triton,3.9.0) -k triton $(QUICK_SUITE) tests/test_properties.py $(COMPILER_TESTS)
 
 # Runs the kernels as compiled for sm_90, on the CPU. ttsem reads the IR of Triton 3.8 only.
 COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled real_input triton_backward) \
