@@ -5,7 +5,6 @@ Rows "on embeddings" have no encoder at all.
 """
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,13 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
 import record
 import torch
 from report import figure
-from support.tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 from timing import Call, peak_bytes, race
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 from torch.nn.functional import normalize
 
 from lateops.integrations import colpali, pylate, sentence_transformers

@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2, help="how many of its layers to keep")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--steps", type=int, default=300, help="for Signed MaxSim; 0 skips it")
-    parser.add_argument("--plain-steps", type=int, default=4000, help="for MaxSim; 0 skips it")
+    parser.add_argument("--plain-steps", type=int, default=3000, help="for MaxSim; 0 skips it")
     parser.add_argument("--learning-rate", type=float, default=2.5e-4)
     parser.add_argument("--scale", type=float, default=12.0, help="multiplies scores in the loss")
     parser.add_argument("--head-first", type=float, default=0.25, help="as a share of the steps")

@@ -11,6 +11,8 @@ if not torch.cuda.is_available():
 from hypothesis import Phase, settings
 from support import backends
 
+from lateops._core import repeats
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.register_profile(
     "no-shrinking", settings.get_profile("repeatable"), phases=[Phase.explicit, Phase.generate]
@@ -52,6 +54,12 @@ def pytest_generate_tests(metafunc):
         # A module that concerns some backends only names them.
         names = [n for n in names if n in getattr(metafunc.module, "BACKENDS", names)]
         metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_calls():
+    """Tests swap backends and plans, which a program never does."""
+    repeats._known.clear()
 
 
 @pytest.fixture

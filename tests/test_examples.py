@@ -15,7 +15,7 @@ from support.builds import ROOT
 
 pytest.importorskip("ir_measures")
 
-from support.tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -160,11 +160,14 @@ def test_a_peer_that_runs_out_of_memory_is_a_row():
     assert "RuntimeError" in row["contenders"]["greedy"]["failed"]
 
 
-def test_the_tile_sweep_times_the_chosen_tile_and_others(capsys):
+def test_the_tile_sweep_times_the_chosen_tile_and_others(capsys, monkeypatch):
     pytest.importorskip("triton")
-    from sweep import sweep
+    import sweep
     from workloads import Workload
 
-    sweep([Workload("toy", (1, 2, 4, 8), dim=16)], "cuda" if torch.cuda.is_available() else "cpu")
+    neighbours = sweep.neighbours
+    monkeypatch.setattr(sweep, "neighbours", lambda tile: neighbours(tile)[:1])
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    sweep.sweep([Workload("toy", (1, 2, 4, 8), dim=16)], device)
     output = capsys.readouterr().out
-    assert output.count("ms chosen") == 1 and output.count("Tile(") > 5
+    assert output.count("ms plan 1") == 1 and output.count("triton(") == output.count("plan ") + 1

@@ -149,9 +149,9 @@ def under_a_cap(name):
             ones(1, 2), ones(1, 2), mu=[1] * kernels, sigma=[1] * kernels
         ).numel()
 
-    def scratch():  # 1 GB of sums, in the kernel's own memory
-        sign = torch.ones(65535, requires_grad=True)
-        lateops.signed_maxsim(ones(1, 4096), ones(65535, 4096), q_sign=[1], d_sign=sign).backward()
+    def scratch():  # 200 MB of gradients fit, but not the kernel's own 400 MB of sums
+        d = torch.ones(1, 4096).half().expand(25000, 4096).requires_grad_()
+        lateops.smooth_maxsim(ones(1, 4096), d, candidates=[0, 0]).sum().backward()
 
     call = {
         "D at": lambda: lateops.maxsim(ones(1, 4096), ones(1, 4096)).item(),

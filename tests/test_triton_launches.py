@@ -43,6 +43,12 @@ def test_a_repeat_launches_what_triton_itself_would(launching):
     assert repeated == (False,) * len(changes) + (True,) * len(changes)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_replayed_call_does_so_too(launching, masked):
+    described, found, expected = launching("replayed_launches", masked)
+    assert found == expected and not described
+
+
 @pytest.mark.parametrize(
     "op, backward",
     [

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lateops._core import repeats
 from lateops._core.dispatch import run
 from lateops._core.folds import MAX, Counts, LogSumExp
 from lateops._core.padding import padded, real_tokens
@@ -66,6 +67,12 @@ def maxsim(
         >>> lateops.maxsim(torch.randn(4, 32, 128), torch.randn(50, 180, 128)).shape
         torch.Size([4, 50])
     """
+    key, empty_score = None, as_number("empty_score", empty_score)
+    if q_weight is None and candidates is None and reduce == "sum":
+        settings = (bool(normalize), empty_score, bool(pairwise), str(backend))
+        key, addresses = repeats.recognise((q, d, q_mask, d_mask), settings)
+        if key is not None and (scores := repeats.replay(key, addresses, q)) is not None:
+            return scores
     problem, axes = describe(
         MAX,
         q,
@@ -77,9 +84,12 @@ def maxsim(
         q_weight=q_weight,
         reduce=reduce,
         normalize=normalize,
-        empty_score=as_number("empty_score", empty_score),
+        empty_score=empty_score,
     )
-    return without_axes(run(problem, backend).scores, axes)
+    scores = without_axes(run(problem, backend).scores, axes)
+    if key is not None:
+        repeats.remember(key, addresses, problem, backend, scores)
+    return scores
 
 
 def signed_maxsim(

@@ -12,7 +12,8 @@ pytest.importorskip("colpali_engine")
 import transformers
 from colpali_engine.loss import late_interaction_losses as theirs
 from colpali_engine.utils.processing_utils import BaseVisualRetrieverProcessor
-from support.tiny_model import DOCUMENTS, QUERIES, assert_trains_alike, save_tiny_bert
+from support.training import assert_trains_alike
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 
 LOSSES = [
     "ColbertLoss",

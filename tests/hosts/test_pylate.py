@@ -10,7 +10,8 @@ from lateops.integrations import pylate as ours
 pytest.importorskip("pylate")
 
 from pylate import losses, models, scores
-from support.tiny_model import DOCUMENTS, QUERIES, assert_trains_alike, save_tiny_bert
+from support.training import assert_trains_alike
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 
 
 @pytest.mark.parametrize("k", [None, 5, 20], ids=["MaxSim", "XTR 5", "XTR 20"])

@@ -8,7 +8,7 @@ from lateops.integrations.pylate_index import Index
 pytest.importorskip("pylate")
 
 from pylate import models, rank, retrieve
-from support.tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert
 
 IDS = [f"doc{n}" for n in range(len(DOCUMENTS))]
 

@@ -21,7 +21,8 @@ from sentence_transformers.multi_vector_encoder import (  # noqa: E402
     modules,
     scoring,
 )
-from support.tiny_model import DOCUMENTS, QUERIES, assert_trains_alike, save_tiny_bert  # noqa: E402
+from support.training import assert_trains_alike
+from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert  # noqa: E402
 
 from lateops.integrations import sentence_transformers as ours  # noqa: E402
 

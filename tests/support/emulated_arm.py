@@ -113,6 +113,7 @@ def emulated(name):
     }
     with (
         mock.patch.multiple(cpu, INSTRUCTION_SETS={name: kernels}, instruction_set=name, **packers),
+        mock.patch.object(cpu, "launcher", return_value=None),  # bare addresses cannot be copied
         mock.patch.object(
             cpu_search, "pack_shortlist", kernels.watching(cpu_search.pack_shortlist)
         ),

@@ -20,6 +20,8 @@ from triton.compiler import CompiledKernel
 import lateops._backends.triton
 from lateops._backends.triton import forward_pass, launch, repeats
 from lateops._backends.triton.tiles import Chip
+from lateops._core.folds import MAX
+from lateops._core.problem import Results
 from support import builds
 from support.cases import Inputs
 
@@ -83,6 +85,21 @@ def forward_launches(cases):
         for case in cases:
             run_case(case, False)
     return found
+
+
+def replayed_launches(masked):
+    """Whether the third call of a shape was described, its launch, and Triton's own for it."""
+    driver = _driver()
+    for _ in range(3):
+        q, d = torch.ones(2, 2, 9, 32, dtype=torch.bfloat16)
+        arguments = (q, d, None, torch.ones(2, 9, dtype=torch.bool) if masked else None)
+        with mock.patch.object(lateops.ops, "describe", wraps=lateops.ops.describe) as describe:
+            scores = lateops.maxsim(*arguments, backend="triton")
+    with mock.patch.object(repeats, "_shape_of", return_value=repeats.Shape()):
+        lateops._backends.triton.forward(
+            lateops.ops.describe(MAX, *arguments, empty_score=-1e9)[0], Results(scores, None, None)
+        )
+    return describe.called, *driver.launches[-2:]
 
 
 def training_launches(case):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lateops._backends import cpu_pool
 from lateops._backends.gradients import PairsByDocument, with_kernel_gradients
-from lateops._backends.native import pack_gradients, pack_problem
+from lateops._backends.native import pack_gradients, pack_problem, repacker
 from lateops._core.contents import check_contents, check_rows
+from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
@@ -50,6 +51,16 @@ def forward(problem: Problem, results: Results) -> None:
     packed = pack_problem(problem, results)
     if not INSTRUCTION_SETS[instruction_set].forward(packed, THREAD_POOL, torch.get_num_threads()):
         _explain_fault(problem)
+
+
+def launcher(problem: Problem, results: Results) -> Launch:
+    repack = repacker(problem, results)
+
+    def launch(addresses: list[int]) -> None:
+        kernels = INSTRUCTION_SETS[instruction_set]
+        kernels.forward(repack(addresses), THREAD_POOL, torch.get_num_threads())
+
+    return launch
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:

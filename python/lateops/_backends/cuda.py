@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lateops._backends.gradients import allocate_gradients, pairs_by_document, with_kernel_gradients
-from lateops._backends.native import pack_gradients, pack_problem
+from lateops._backends.native import pack_gradients, pack_problem, repacker
 from lateops._core.codecs import BFLOAT16, FLOAT16, Codec
+from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
@@ -161,6 +162,17 @@ forward_call, backward_call = ForwardCall, BackwardCall
 
 def forward(problem: Problem, results: Results) -> None:
     ForwardCall(problem, results).run()
+
+
+def launcher(problem: Problem, results: Results, tile: Tile | None = None) -> Launch:
+    repack, device = repacker(problem, results), problem.q.values.get_device()
+    tile = tile or ForwardCall(problem, results).tiles()[0]
+
+    def launch(addresses: list[int]) -> None:
+        with torch.cuda.device(device):
+            _module().forward(repack(addresses), tile, _place(device, None))
+
+    return launch
 
 
 def backward(problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients) -> Gradients:

@@ -12,10 +12,17 @@ from typing import Any
 from lateops._core.codecs import CODECS
 from lateops._core.fields import GRADIENT_FIELDS, PROBLEM_FIELDS, SIDE_FIELDS, Field
 from lateops._core.folds import FOLDS
+from lateops._core.problem import Problem, Results
 
 NATIVE_SIDE_FIELDS = [field for field in SIDE_FIELDS if field.native]
 ENUMS = {"Codec": tuple(CODECS), "Fold": tuple(FOLDS)}
 _ALL_FIELDS = (*NATIVE_SIDE_FIELDS, *PROBLEM_FIELDS, *GRADIENT_FIELDS)
+_WORDS = [
+    "layout",
+    *(f"{side}.{field.name}" for side in "qd" for field in NATIVE_SIDE_FIELDS),
+    *(field.name for field in PROBLEM_FIELDS),
+]
+_REPEATED = ("q.first", "q.mask", "d.first", "d.mask", "scores")  # in the order of the struct
 # Each problem starts with it, so that a module that was built from another table refuses it.
 LAYOUT = zlib.crc32(repr([ENUMS, [(f.name, f.native) for f in _ALL_FIELDS]]).encode())
 
@@ -54,3 +61,19 @@ pack_problem = _packer(
 pack_gradients = _packer(
     "def packer(upstream, pairs, out, kernels):", GRADIENT_FIELDS, [*map(_value, GRADIENT_FIELDS)]
 )
+
+
+def repacker(problem: Problem, results: Results) -> Callable[[list[int]], bytes]:
+    """Packs the same problem again, with the addresses that a `passes.Launch` is given."""
+    packed = pack_problem(problem, results)
+    at = [8 * _WORDS.index(name) for name in _REPEATED]
+    a, b, c, d, e, f = between = [
+        packed[begin + 8 : end] for begin, end in zip([-8, *at], [*at, len(packed)], strict=True)
+    ]
+    pack = struct.Struct("=" + "Q".join(f"{len(part)}s" for part in between)).pack
+
+    def repack(addresses: list[int]) -> bytes:
+        q_rows, d_rows, q_mask, d_mask, scores = addresses
+        return pack(a, q_rows, b, q_mask, c, d_rows, d, d_mask, e, scores, f)
+
+    return repack

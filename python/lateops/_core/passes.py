@@ -1,5 +1,6 @@
 """The parts of the forward and backward passes that all fused backends share."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -13,6 +14,9 @@ from lateops._core.rows import PackedRows
 
 PIECE_ELEMENTS = 1 << 19  # of documents that a backend cannot read where they lie; more on a GPU
 
+# Repeats a forward pass, given other addresses of q, d, q_mask, d_mask and the scores.
+Launch = Callable[[list[int]], None]
+
 
 class Backend(Protocol):
     CHECKS_CONTENTS: bool  # whether its passes raise the errors of contents.py themselves
@@ -22,6 +26,9 @@ class Backend(Protocol):
 
     def forward(self, problem: Problem, results: Results) -> None:
         """Fills the results that are not None."""
+
+    def launcher(self, problem: Problem, results: Results) -> Launch | None:
+        """For a forward pass that has just run, and has no other tensors. It may decline."""
 
     def backward(
         self, problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients

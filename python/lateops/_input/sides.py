@@ -48,8 +48,6 @@ def read_side(
         if not 2 <= axes <= most_axes:
             shapes = "[L, D] or [N, L, D]" + (" or [Nq, C, L, D]" if most_axes == 4 else "")
             raise ValueError(f"{name} must have shape {shapes}, got {list(shape)}")
-        if values.stride()[-1] != 1:
-            values = values.contiguous()
         single = axes == 2
         count = shape[0] if axes == 3 else 1 if single else shape[0] * shape[1]
         rows = PaddedRows(values.unsqueeze(0) if single else values, count, shape[-2])
@@ -66,6 +64,8 @@ def read_side(
         raise ValueError(f"{name} may have 0 to {MAX_LENGTH} tokens per item, got {rows.length}")
     if not 1 <= codec.dim(shape[-1]) <= MAX_DIM:
         raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {codec.dim(shape[-1])}")
+    if values.stride()[-1] != 1 and type(rows) is not TableRows:
+        rows = rows._replace(values=rows.like.contiguous())  # type: ignore[call-arg]
     if not codec.has_gradient and values.requires_grad:  # which float8 can
         rows = rows._replace(values=rows.like.detach())  # type: ignore[call-arg]
     return Side(rows, codec), single
@@ -140,7 +140,6 @@ def _read_packed(name: str, packed: Packed) -> PackedRows:
         )
     if not isinstance(packed.max_length, (int, torch.SymInt)):
         raise TypeError(f"{name}.max_length must be an int, got {type(packed.max_length).__name__}")
-    values = values if values.stride()[-1] == 1 else values.contiguous()
     return PackedRows(values, offsets, offsets.shape[0] - 1, packed.max_length)
 
 

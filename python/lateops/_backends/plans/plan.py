@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lateops._backends import reference
 from lateops._core.folds import CEILING, Backward
+from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
@@ -48,6 +49,9 @@ class Plan:
         call = self.backend.backward_call(problem, saved, upstream, wanted)
         return call.run(self.tile, self.multiprocessors)
 
+    def launcher(self, problem: Problem, results: Results) -> Launch | None:
+        return self.backend.launcher(problem, results, self.tile)
+
     def with_few_programs(self) -> "Plan":
         """The same compiled kernels, with so few programs that each gets many documents."""
         tile = self.tile._replace(programs=1) if "programs" in self.tile._fields else self.tile
@@ -65,6 +69,9 @@ class ReferencePlan:
 
     def reads(self, side: Side, problem: Problem) -> bool:
         return type(side.rows) is not TableRows
+
+    def launcher(self, problem: Problem, results: Results) -> None:
+        return None
 
     @torch.no_grad()
     def forward(self, problem: Problem, results: Results) -> None:

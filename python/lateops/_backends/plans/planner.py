@@ -11,6 +11,7 @@ from lateops._backends.plans import orders, trust
 from lateops._backends.plans.jobs import BackwardJob, ForwardJob, Job, plans_of
 from lateops._backends.plans.plan import REFERENCE, Plan, ReferencePlan, name_of
 from lateops._backends.plans.trials import Trial
+from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
 
 # What each trial found, by device, plan and variant. All planners share it.
@@ -41,6 +42,11 @@ class Planner:
             call.run(plan.tile)
         else:
             plan.forward(problem, results)
+
+    def launcher(self, problem: Problem, results: Results) -> Launch | None:
+        variant = self.first.forward_call(problem, results).variant
+        plan = self._chosen.get((problem.q.values.get_device(), variant))
+        return None if plan is None else plan.launcher(problem, results)
 
     def _forward_plan(
         self, problem: Problem, results: Results, variant: Hashable
@@ -109,4 +115,5 @@ def _in_order(job: Job, backends: tuple[ModuleType, ...]) -> Iterator[Plan]:
 
 def warn_of_reference(reason: str) -> None:
     if not torch.compiler.is_compiling():
-        trust.warn_once(f"lateops is using its slow reference path: {reason}")
+        message = f"lateops is using its slow reference path: {reason}"
+        trust.warn_once(message)

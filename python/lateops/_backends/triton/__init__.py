@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lateops._backends.triton.tiles import Tile
+from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
 from lateops._core.rows import TableRows
 
@@ -52,6 +53,10 @@ def forward(
     problem: Problem, results: Results, tile: Tile | None = None, multiprocessors: int | None = None
 ) -> None:
     forward_call(problem, results).run(tile, multiprocessors)
+
+
+def launcher(problem: Problem, results: Results, tile: Tile | None = None) -> Launch | None:
+    return forward_call(problem, results).launcher(tile)
 
 
 def forward_call(problem: Problem, results: Results) -> "Call":

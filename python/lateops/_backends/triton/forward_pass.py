@@ -6,6 +6,8 @@ from lateops._backends.triton import repeats
 from lateops._backends.triton.launch import chip_of, prepare
 from lateops._backends.triton.tiles import Tile, forward_tiles
 from lateops._backends.triton.variants import Variant, variant_of
+from lateops._core.codecs import FLOAT32
+from lateops._core.passes import Launch
 from lateops._core.problem import Problem, Results
 from lateops.triton_kernels.forward.folds import FOLDS, WITH_WINNERS
 from lateops.triton_kernels.forward.kernel import forward_kernel
@@ -35,6 +37,19 @@ class Call:
                 repeat(self._addresses)
             else:
                 self._launch(tile, multiprocessors)
+
+    def launcher(self, tile: Tile | None) -> Launch | None:
+        """None until it has run, and for float32, whose kernel follows torch's TF32 setting."""
+        repeat = self._shape.repeats.get((tile, None))
+        if repeat is None or self._problem.product is FLOAT32:
+            return None
+        device, earlier = self._problem.q.values.get_device(), self._addresses
+
+        def launch(addresses: list[int]) -> None:
+            with torch.cuda.device(device):
+                repeat(earlier.moved(*addresses))
+
+        return launch
 
     def _launch(self, tile: Tile | None, multiprocessors: int | None) -> None:
         problem, results, variant = self._problem, self._results, self.variant

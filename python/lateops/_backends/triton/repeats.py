@@ -29,6 +29,16 @@ class Addresses(NamedTuple):
     settings: Pointers
     results: Pointers
 
+    def moved(self, q: int, d: int, q_mask: int, d_mask: int, scores: int) -> "Addresses":
+        """Those of a call whose only tensors are these. An absent mask is 0."""
+        return Addresses(
+            (q, None, q_mask or None, None, *_NO_TABLES),
+            (d, None, d_mask or None, None, *_NO_TABLES),
+            self.pairing,
+            self.settings,
+            (scores, None, None),
+        )
+
 
 class Repeat:
     """A compiled launch with all its arguments but the addresses. It holds no tensor."""
