@@ -114,7 +114,11 @@ def untuned(args: argparse.Namespace, data: Embedded) -> Rows:
         searches |= {"exact": partial(exact.topk, k=k), "4bit": partial(small.topk, k=k)}
         share = recall(*(corpus.topk(data.queries, k).ids.tolist() for corpus in (small, exact)))
         times = milliseconds(dict(searches), queries)
-        return [case, *(figure(ms / batch) for ms in times.values()), f"{share:.3f}"]
+        return [
+            case,
+            *(f"{times['full'] / times[p]:.1f}x" for p in ("exact", "4bit")),
+            f"{share:.3f}",
+        ]
 
     def built(data: Embedded) -> list[lateops.Corpus]:
         return [lateops.Corpus(data.documents, precision=p) for p in ("exact", "4bit")]
@@ -139,7 +143,7 @@ PARTS: dict[str, tuple[Any, list[str]]] = {
     "peers": (peers, ["Index", "Setting", "ms", "Recall", "nDCG@10", "Bytes a token", "Build, s"]),
     "million": (million, ["Precision", "ms", "Speed", "Recall", "MB", "Build, s", "Peak, GB"]),
     "signed": (signed, ["Precision", "ms", "Speed", "nDCG@10", "Recall"]),
-    "untuned": (untuned, ["Case", "Full scoring, ms", '"exact", ms', '"4bit", ms', "Recall"]),
+    "untuned": (untuned, ["Case", '"exact" over full scoring', '"4bit" over it', "Its recall"]),
 }
 
 

@@ -26,7 +26,8 @@ from lateops._core.padding import offsets_of
 from lateops.search import scoring
 
 K = 10
-HEADER = ["Documents", "Queries", "Full, ms", "exact", "Rescored", "int8", "binary", "LIK + topk"]
+HEADER = ["Documents", "Queries", "exact", "Rescored", "int8", "binary"]
+GPU_HEADER = ["exact, ms", "LIK + topk, ms"]
 
 
 def rescored(search: Call, queries: int) -> float:
@@ -62,7 +63,7 @@ def rows_for(
         exact, *approximate = (f"{ms['full'] / ms[p]:.2f}x" for p in corpora)
         scored = figure(rescored(calls["exact"], count))
         others = figure(ms["peer"]) if "peer" in ms else ""
-        yield [name, str(count), figure(ms["full"]), f"**{exact}**", scored, *approximate, others]
+        yield [name, str(count), f"**{exact}**", scored, *approximate, figure(ms["exact"]), others]
 
 
 def measure(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -102,8 +103,8 @@ def main() -> None:
     parser.add_argument("--signed", type=Path, help="the folder that `negation.py --save` wrote")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    width = len(HEADER) - (args.device == "cpu")
-    record.tabulate(HEADER[:width], (row[:width] for row in measure(args)), args.device, args.json)
+    header = HEADER + GPU_HEADER * (args.device == "cuda")
+    record.tabulate(header, (row[: len(header)] for row in measure(args)), args.device, args.json)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,23 @@ SECTIONS = {
     "cpu": "CPU",
     "cpu-avx2": "CPU, with lateops and torch both held to AVX2",
     "cpu-random": "CPU, the worst of the random shapes",
-    "cpu-corpus": "Top-10 search on the CPU",
+    "cpu-stored": "Stored forms",
+    "cpu-corpus": "Top-10 search, as a multiple of the speed of full scoring",
+    "cpu-updates": "Filters and updates",
+    "approximate-peers": "Approximate search beside other indexes",
+    "approximate-million": "A million documents",
+    "approximate-signed": "Approximate Signed MaxSim",
+    "approximate-untuned": "Approximate search on other shapes",
     "cpu-costs": "Growth and fixed costs",
     "sentence-transformers": "Through sentence-transformers",
     "other-hosts": "Through PyLate and colpali-engine",
+}
+NOTES = {
+    "approximate-peers": "[Search](search.md#which-precision-to-pick) has this run's rows for "
+    "lateops's default settings.",
+    "approximate-million": 'Speed is a multiple of that of `"int8"`.',
+    "approximate-signed": 'Speed is a multiple of that of `"exact"`.',
+    "approximate-untuned": "Speeds are multiples of that of `lateops.topk`.",
 }
 WORST_SHOWN = 10
 
@@ -26,7 +39,9 @@ WORST_SHOWN = 10
 def section(name: str, run: dict[str, Any]) -> str:
     parts = [f"## {SECTIONS[name]}", f"`{run['command']}`", report.heading(run)]
     if "cells" in run:
-        return "\n\n".join([*parts, report.markdown(run["header"], run["cells"])])
+        cells = [row for row in run["cells"] if not ("lateops" in row[0] and row[1] == "defaults")]
+        notes = [NOTES[name]] if name in NOTES else []
+        return "\n\n".join([*parts, *notes, report.markdown(run["header"], cells)])
     rows = run["rows"]
     if name.endswith("random"):
         rows = sorted(rows, key=lambda row: row["ratio"])

@@ -15,7 +15,7 @@ host = pytest.importorskip("sentence_transformers", minversion="6.0")
 
 import transformers  # noqa: E402
 from sentence_transformers.multi_vector_encoder import evaluation, losses, scoring  # noqa: E402
-from support.training import assert_trains_alike
+from support.training import assert_trains_alike  # noqa: E402
 from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert  # noqa: E402
 
 

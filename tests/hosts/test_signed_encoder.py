@@ -21,7 +21,7 @@ from sentence_transformers.multi_vector_encoder import (  # noqa: E402
     modules,
     scoring,
 )
-from support.training import assert_trains_alike
+from support.training import assert_trains_alike  # noqa: E402
 from tiny_model import DOCUMENTS, QUERIES, save_tiny_bert  # noqa: E402
 
 from lateops.integrations import sentence_transformers as ours  # noqa: E402

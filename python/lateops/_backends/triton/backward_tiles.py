@@ -94,7 +94,4 @@ def dense_document_options(variant: Variant) -> dict[str, int]:
     A listed document mostly meets one query. A pipeline would never fill, and only more programs
     on a multiprocessor can hide the loads.
     """
-    if not variant.listed:
-        return {}
-    is_small = _is_light(variant) and variant.width <= 12 and variant.dim <= 128
-    return {"num_stages": 1, "num_warps": 2} if is_small else {"num_stages": 1}
+    return {"num_stages": 1} if variant.listed else {}
