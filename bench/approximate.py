@@ -143,7 +143,7 @@ PARTS: dict[str, tuple[Any, list[str]]] = {
     "peers": (peers, ["Index", "Setting", "ms", "Recall", "nDCG@10", "Bytes a token", "Build, s"]),
     "million": (million, ["Precision", "ms", "Speed", "Recall", "MB", "Build, s", "Peak, GB"]),
     "signed": (signed, ["Precision", "ms", "Speed", "nDCG@10", "Recall"]),
-    "untuned": (untuned, ["Case", '"exact" over full scoring', '"4bit" over it', "Its recall"]),
+    "untuned": (untuned, ["Case", '"exact"', '"4bit"', "Its recall"]),
 }
 
 

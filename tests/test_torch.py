@@ -202,9 +202,10 @@ def test_scores_may_be_edited_in_place(op):
 
 
 def test_only_the_gradients_that_are_asked_for(backend):
+    """D is past the 128 columns that one Triton program sums."""
     for op in ("signed_maxsim", "kernel_pool"):
         inputs = Inputs(
-            Case(op=op, dtype=backend.dtype, queries=1, slots=2, kernels=2), backend.device
+            Case(op=op, dtype=backend.dtype, queries=1, slots=2, kernels=2, dim=136), backend.device
         )
         everything = torch.autograd.grad(
             getattr(backend, op)(**inputs.arguments()).sum(), list(inputs.leaves.values())

@@ -44,7 +44,7 @@ def _finish_rows(
     CONST: tl.constexpr,
 ) -> None:
     factors = tl.where(block.real, 1.0, 0.0)
-    if CONST.normalize or out.weight is not None:
+    if (CONST.normalize and out.rows is not None) or out.weight is not None:
         tl.static_assert(sums.shape[1] >= CONST.dim, "these gradients need whole rows")
         rows = load_rows(side, block.starts, block.tokens, block.real, 0, sums.shape[1], CONST)
         rows = rows.to(tl.float32)
