@@ -90,6 +90,13 @@ def test_typical_work_assembles_without_spills_or_atomics(offline, full, target,
     assert_assembles(offline, target, work)
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_search_kernels_assemble(offline, target):
+    kernels = offline("search_kernels", target)
+    assert len(kernels) == 4
+    assert all(kernel.stack <= STACK_BYTES and not kernel.has_atomics for kernel in kernels)
+
+
 def test_no_length_or_batch_size_compiles_a_new_kernel(offline):
     shapes = itertools.product((1, 2, 16), (1, 5, 16, 32, 39, 64, 200), (1, 16, 300))
     all_sizes = [Sizes(count, count, q_length, d_length) for count, q_length, d_length in shapes]

@@ -1,5 +1,6 @@
 """Triton's steps of a search give what the portable ones do."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -7,12 +8,12 @@ import torch
 from torch.testing import assert_close
 
 import lateops
+from lateops.__main__ import _search_faults
 from lateops._input.per_token import attach
 from lateops._input.sides import read_side
 from lateops.search import ranking, trials
 from lateops.search.scoring import Scorer
 from lateops.search.sketches import reference_shortlist
-from lateops.search.tables import Encoding
 
 pytest.importorskip("triton")
 BACKENDS = ("triton", "compiled")
@@ -98,19 +99,19 @@ def test_an_approximate_corpus(triton):
     assert corpus.topk(d[[9, 140]], 1, shortlist=4, backend="triton").ids.tolist() == [[9], [140]]
 
 
-def test_the_first_use_trials_pass_right_kernels_and_catch_wrong_ones(triton, monkeypatch):
+def test_the_trials_pass_right_kernels_and_catch_wrong_ones(triton, monkeypatch):
     from lateops.search import triton_pruning, triton_shortlist
 
     device = torch.device(triton.device)
-    arguments = trials.centroid_scan([(True, True)], True, device)
-    expected = reference_shortlist(*arguments)
-    assert triton_shortlist._agree(triton_shortlist._shortlist(*arguments), expected)
-    assert not triton_shortlist._agree(expected.roll(1, 1), expected)
-
     monkeypatch.setattr(trials, "DOCUMENTS", 140)
-    q = read_side("q", triton.tokens(torch.ones(1, 8)))[0]
-    arguments = triton_pruning._trial(Scorer(q, Encoding("exact", 8), "triton"), False, True)
-    expected, attempt = triton_pruning._score_all(*arguments), triton_pruning._attempt(*arguments)
-    assert triton_pruning._agree(attempt, expected)
-    attempt.found.values[0, 0] = 0
-    assert not triton_pruning._agree(attempt, expected)
+    if triton.device == "cuda" or "ttsem" in sys.modules:  # the interpreter would take a minute
+        assert [fault for _, fault in _search_faults(8, device)] == [None] * 4
+
+    def all_zero(*arguments):
+        found = triton_pruning.TopK(torch.zeros(2, 3), torch.zeros(2, 3).long())
+        return triton_pruning.Attempt(triton_pruning.TopK(*map(triton.tensor, found)), None)
+
+    monkeypatch.setattr(triton_pruning, "_attempt", all_zero)
+    monkeypatch.setattr(triton_pruning, "Scorer", lambda q, e, _: Scorer(q, e, "reference"))
+    monkeypatch.setattr(triton_shortlist, "_shortlist", lambda *a: reference_shortlist(*a).flip(1))
+    assert all("disagrees" in fault for _, fault in _search_faults(8, device))

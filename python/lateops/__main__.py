@@ -3,7 +3,8 @@
 import argparse
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import metadata, util
 
 import torch
@@ -13,6 +14,7 @@ from lateops._backends import COMPILED, cpu
 from lateops._backends.plans import orders, survey
 from lateops._backends.plans.jobs import Job, plans_of
 from lateops._backends.plans.trials import DISAGREES, Trial
+from lateops._backends.plans.trust import fault_in
 from lateops._backends.plans.works import USUAL_DIM, WORKS, Work
 from lateops._core.codecs import CODECS
 from lateops._core.limits import MAX_DIM
@@ -53,7 +55,24 @@ def _faults(name: str, job: Job) -> Iterator[tuple[object, str | None]]:
         yield name, Trial(job).fault(COMPILED[name])
 
 
-def _verdict(fault: str) -> str:
+def _search_faults(dim: int, device: torch.device) -> Iterator[tuple[str, str | None]]:
+    """The steps of a search that are kernels of their own, and not plans."""
+    from lateops.search import triton_pruning, triton_shortlist
+
+    def verdict(passes_trial: Callable[[], bool]) -> str | None:
+        return None if passes_trial() else DISAGREES
+
+    for signed in (False, True):
+        for step, passes_trial in {
+            "exact search": partial(triton_pruning.passes_trial, dim, signed, device),
+            "centroid scan": partial(triton_shortlist.passes_trial, signed, device),
+        }.items():
+            yield f"{'signed ' * signed}{step}", fault_in(partial(verdict, passes_trial))
+
+
+def _verdict(fault: str | None) -> str:
+    if fault is None:
+        return "agrees with the reference"
     return f"{'MISMATCH' if fault.startswith(DISAGREES) else 'FAILED'}, it {fault}"
 
 
@@ -65,11 +84,15 @@ def check(works: Sequence[Work] = WORKS) -> bool:
         for work in works:
             for job in work.jobs(work.outline(torch.device("cpu") if name == "cpu" else _gpu())):
                 for plan, fault in _faults(name, job):
-                    verdict = _verdict(fault) if fault else "agrees with the reference"
+                    verdict = _verdict(fault)
                     print(
                         f"{plan}, {work.q.dtype}: {verdict} ({work.name}, {job.name})", flush=True
                     )
                     failures += fault is not None
+        if name == "triton" and works and _gpu().type == "cuda":
+            for step, fault in _search_faults(works[0].dim, _gpu()):
+                print(f"triton, {step}: {_verdict(fault)}", flush=True)
+                failures += fault is not None
     print(f"{failures} failed." if failures else "Everything that can run here is right.")
     return not failures
 

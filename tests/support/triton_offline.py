@@ -23,6 +23,8 @@ from lateops._backends.plans.works import WORKS, Work
 from lateops._core import codecs
 from lateops._core.folds import Counts
 from lateops._core.limits import MAX_DIM, MAX_KERNELS
+from lateops.search import triton_pruning, triton_shortlist
+from lateops.search.scoring import Scorer
 
 DEEPEST_CHANGE = 1040  # no tile changes past this D
 CPU = torch.device("cpu")
@@ -128,6 +130,19 @@ def _described(kernel) -> Kernel:
 
 def assembled(target: str, cell: Cell) -> list[Kernel]:
     return [_described(kernel) for kernel in _compiled(target, cell, assemble=True)]
+
+
+def search_kernels(target: str) -> list[Kernel]:
+    """Those of a signed search. Nothing runs, so the survivors are not ids and are not checked."""
+
+    def run():
+        triton_pruning.passes_trial(128, True, CPU)
+        triton_shortlist.passes_trial(True, CPU)
+
+    with mock.patch.object(triton_pruning, "run"), mock.patch.object(triton_pruning, "_agree"):
+        triton_pruning.run.return_value.scores = torch.empty(2, 600)
+        with mock.patch.object(Scorer, "scores", return_value=torch.zeros(2, 599)):
+            return [_described(launch.kernel) for launch in offline.compile_calls(target, run)]
 
 
 def kernels_over_sizes(name: str, all_sizes: list[Sizes]) -> list[str]:

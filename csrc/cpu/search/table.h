@@ -1,6 +1,7 @@
 // Some of a query's tokens, and the table of their cosines with every centroid.
 #pragma once
 
+#include "../codecs/rows.h"
 #include "../products/multiply.h"
 #include "../vectors/buffer.h"
 #include "entries.h"
@@ -30,23 +31,29 @@ class Table {
   // A token that is zero or not finite ranks all documents alike, and so gets no weight.
   void add(const float* row, float weight) {
     const int token = tokens_++, vector = token / kLanes;
-    float largest = 0, probe = 0;
-    for (int k = 0; k < r_.dim; ++k) {
-      const float x = load<float>(row + k);
-      largest = max(__builtin_fabsf(x), largest), probe += x * 0;
-    }
-    if (probe != 0) return;
-    const float scale = max(largest / 127, __FLT_MIN__);
+    const char* const bytes = reinterpret_cast<const char*>(row);
+    Vec largest{}, probe{};
+    read_row<Float32>(bytes, int(r_.dim), [&](int, Vec x) LATEOPS_INLINED {
+      largest = max(max(x, -x), largest), probe += x * 0;
+    });
+    if (sum_lanes(probe) != 0) return;
+    float scale = 0;
+    for (int n = 0; n < kLanes; ++n) scale = max(largest[n], scale);
+    scale = max(scale / 127, __FLT_MIN__);
     Vec* panel = codes_ + vector / kPanel * kPanel * steps_ + vector % kPanel;
-    int squares = 0;
-    for (int k = 0; k < r_.dim; ++k) {
+    Vec sums{};  // of whole numbers, below 2^24 in each lane
+    read_row<Float32>(bytes, int(r_.dim), [&](int n, Vec x) LATEOPS_INLINED {
       constexpr float kRounder = 3 << 22;  // adding it leaves no bits for a fraction
-      const int code = int(load<float>(row + k) / scale + kRounder - kRounder);
-      reinterpret_cast<int8_t*>(panel + k / 4 * kPanel)[token % kLanes * 4 + k % 4] = int8_t(code);
-      squares += code * code;
-    }
+      const Vec codes = x / scale + kRounder - kRounder;
+      const Octets narrow = __builtin_convertvector(__builtin_convertvector(codes, Ints), Octets);
+      for (int word = 0, step = n * kLanes / 4; word < kLanes / 4 && step < steps_; ++word, ++step)
+        std::memcpy(reinterpret_cast<char*>(panel + step * kPanel) + token % kLanes * 4,
+                    reinterpret_cast<const char*>(&narrow) + 4 * word, 4);
+      sums += codes * codes;
+    });
+    const float squares = sum_lanes(sums);
     if (!squares) return;
-    const float length = __builtin_sqrtf(float(squares));
+    const float length = __builtin_sqrtf(squares);
     scales_[token] = kTopLevel / length;
     weights[token] = weight * (length * scale);
     if constexpr (Entries::kPerWord == 2) {

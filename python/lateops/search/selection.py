@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,19 @@ def best_in_order(scores: Tensor, ids: Tensor, k: int) -> TopK:
     if scores.is_cpu and scores.numel() > FEW_SCORES and k < scores.shape[1] // 4:
         return best_of(scores, ids, k)
     return _sorted(scores, ids, k)
+
+
+def best_with_places(scores: Tensor, ids: Tensor, k: int, places: int) -> tuple[TopK, np.ndarray]:
+    """`best_of` for ids shaped like the scores, and the columns of the best `places`."""
+    if scores.is_cpu and len(scores) == 1:  # each torch call would cost more than this whole sort
+        values, numbers = scores.numpy(), ids.numpy()
+        order = np.lexsort((numbers, -values, values == values))[:, :places]
+        top = order[:, :k]
+        return TopK(torch.from_numpy(values.take(top)), torch.from_numpy(numbers.take(top))), order
+    ids, columns = ids.sort()
+    scores, by_score = scores.gather(1, columns).sort(descending=True, stable=True)
+    found = TopK(scores.narrow_copy(1, 0, k), ids.gather(1, by_score[:, :k]))
+    return found, columns.gather(1, by_score[:, :places]).cpu().numpy()
 
 
 def _sorted(scores: Tensor, ids: Tensor, k: int) -> TopK:

@@ -11,7 +11,7 @@ from lateops.search import steps
 from lateops.search.filters import Allowed
 from lateops.search.queries import on_device
 from lateops.search.scoring import Scorer
-from lateops.search.selection import TopK
+from lateops.search.selection import TopK, best_with_places
 from lateops.search.sides import sent
 from lateops.search.tables import Part, Tables, with_most_centroids
 
@@ -38,13 +38,11 @@ def best_of_shortlist(
 ) -> tuple[TopK, np.ndarray]:
     """The best k of each query's shortlist, and the queries for which it seems too short."""
     latest = with_most_centroids(part.tables for part in parts)
-    positions, places = _shortlisted(parts, latest, scorer, allowed, size).sort()
-    scores = _scores_in_order(parts, scorer, positions, allowed.starts)
-    scores, order = scores.sort(descending=True, stable=True)
-    witnesses = places.gather(1, order[:, : max(k, WITNESSES)]).cpu().numpy()
+    positions = _shortlisted(parts, latest, scorer, allowed, size)
+    scores = _scores_of(parts, scorer, positions, allowed.starts)
+    found, witnesses = best_with_places(scores, positions, k, max(k, WITNESSES))
     late = (witnesses >= _late_from(latest) * size).sum(1)
-    found = TopK(scores.narrow_copy(1, 0, k), positions.gather(1, order[:, :k]))
-    return found, np.flatnonzero(late > LATE_SHARE * witnesses.shape[1])
+    return found, (late > LATE_SHARE * witnesses.shape[1]).nonzero()[0]
 
 
 def _late_from(tables: Tables) -> float:
@@ -70,12 +68,13 @@ def _shortlisted(
     return found.to(scorer.device) if is_elsewhere else found
 
 
-def _scores_in_order(
+def _scores_of(
     parts: Sequence[Part], scorer: Scorer, positions: Tensor, starts: list[int]
 ) -> Tensor:
-    """The scores of ascending positions `[Nq, C]`. A part meets only the slots that can be its."""
+    """The scores of positions `[Nq, C]`. A part meets only the slots that can be its."""
     if len(parts) == 1:
         return scorer.scores(parts[0].tables, positions)
+    positions, places = positions.sort()
     firsts, lasts = [0] * len(parts), [positions.shape[1]] * len(parts)
     if positions.is_cpu:  # elsewhere, looking would cost a wait
         firsts = np.searchsorted(positions.numpy().max(0), starts[:-1]).tolist()
@@ -86,4 +85,4 @@ def _scores_in_order(
             scores[:, first:last] = scorer.scores(part.tables, positions[:, first:last] - start)
         elif first < last:
             scorer.fill(scores[:, first:last], part.tables, positions[:, first:last] - start)
-    return scores
+    return torch.empty_like(scores).scatter_(1, places, scores)

@@ -7,16 +7,17 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from lateops._backends.plans import trusted
-from lateops._core.codecs import INT8, CodecTables
+from lateops._core.codecs import FLOAT32, INT8, CodecTables
 from lateops._core.dispatch import run
 from lateops._core.folds import CEILING, MAX
 from lateops._core.parts import sliced
 from lateops._core.problem import Problem, Side
+from lateops._core.rows import PaddedRows
 from lateops.ops import EMPTY_SCORE
 from lateops.search import scan, trials
 from lateops.search.scoring import Columns, Scorer
 from lateops.search.selection import TopK, best_in_order
-from lateops.search.tables import Tables
+from lateops.search.tables import Encoding, Tables
 from lateops.triton_kernels.search import pruning as kernels
 
 PER_BUCKET = kernels.PER_BUCKET.value
@@ -133,6 +134,14 @@ def _coded(q: Side, tables: Tables) -> tuple[Side, Tensor]:
     )
     rows = q.rows._replace(values=codes)  # type: ignore[call-arg]
     return Side(rows, INT8, q.mask, weight, CodecTables(scales)), slopes
+
+
+def passes_trial(dim: int, signed: bool, device: torch.device) -> bool:
+    """For `check`, with float32 queries."""
+    rows = PaddedRows(torch.empty(0, 0, dim, dtype=torch.float32, device=device), 0, 0)
+    q = Side(rows, FLOAT32, None, rows.values if signed else None)
+    arguments = _trial(Scorer(q, Encoding("exact", dim, signed), "triton"), not signed, signed)
+    return _agree(_attempt(*arguments), _score_all(*arguments))
 
 
 def _trial(scorer: Scorer, has_range: bool, has_earlier: bool) -> tuple:

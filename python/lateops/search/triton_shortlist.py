@@ -36,6 +36,12 @@ def shortlist(
         )(q, centroids, runs, allowed, size)
 
 
+def passes_trial(signed: bool, device: torch.device) -> bool:
+    """For `check`."""
+    arguments = trials.centroid_scan([(signed, signed)], signed, device)
+    return _agree(_shortlist(*arguments), reference_shortlist(*arguments))
+
+
 def _agree(found: Tensor, expected: Tensor) -> bool:
     return float((found == expected).float().mean()) > 0.9  # near ties may swap
 
