@@ -1,8 +1,10 @@
 """How time and memory grow on the CPU, and the fixed costs of lateops."""
 
 import argparse
+import os
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -75,8 +77,12 @@ def python_microseconds(backend: str, *arguments: torch.Tensor) -> float:
 
 
 def import_milliseconds() -> float:
+    """With compiled bytecode, as after an install. The first run writes it."""
     code = "import torch, timeit; print(timeit.timeit('import lateops', number=1))"
-    return 1e3 * min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        runs = [subprocess.check_output([sys.executable, "-c", code], env=settings) for _ in range(4)]
+    return 1e3 * min(map(float, runs))
 
 
 def measure() -> Iterator[list[str]]:
