@@ -81,7 +81,9 @@ def import_milliseconds() -> float:
     code = "import torch, timeit; print(timeit.timeit('import lateops', number=1))"
     with tempfile.TemporaryDirectory() as cache:
         settings = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        runs = [subprocess.check_output([sys.executable, "-c", code], env=settings) for _ in range(4)]
+        runs = [
+            subprocess.check_output([sys.executable, "-c", code], env=settings) for _ in range(4)
+        ]
     return 1e3 * min(map(float, runs))
 
 

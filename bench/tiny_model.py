@@ -1,6 +1,7 @@
 """A BERT small enough to train in a test, and a few texts for it."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -33,7 +34,7 @@ def save_tiny_bert(folder: str | Path) -> str:
     transformers.BertTokenizer(
         vocab={word: n for n, word in enumerate(vocabulary)}
     ).save_pretrained(folder)
-    sizes = {
+    sizes: dict[str, Any] = {
         "hidden_size": 32,
         "intermediate_size": 32,
         "num_hidden_layers": 1,

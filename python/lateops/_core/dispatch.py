@@ -7,7 +7,6 @@ from torch.autograd import forward_ad
 from lateops import _backends
 from lateops._backends import reference
 from lateops._core import autograd, library, passes
-from lateops._core.codecs import NO_TABLES
 from lateops._core.contents import check_contents
 from lateops._core.problem import Problem, Results
 from lateops._core.rows import TableRows
@@ -32,7 +31,9 @@ def run(problem: Problem, backend_name: str) -> Results:
     if in_forward_mode() and any(map(_has_tangent, _inputs(problem))):
         raise NotImplementedError('forward-mode AD of lateops needs backend="reference"')
     # The dispatcher costs more than a small call does. Its ops do not take a corpus's codes.
-    is_direct = (is_plain_eager() and not like.is_meta) or problem.d.tables is not NO_TABLES
+    tables = problem.d.tables
+    has_codes = tables.scale is not None or tables.centroids is not None
+    is_direct = has_codes or (is_plain_eager() and not like.is_meta)
     if is_direct and not needs_grad:
         return passes.forward(backend, problem, False)
     if isinstance(problem.d.rows, TableRows):
