@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="also run what is too slow for CI")
     parser.addoption("--examples", type=int, help="random cases per backend in the property tests")
+    parser.addoption("--plans", type=int, help="Triton plans to compile for each chip")
     parser.addoption("--collection", type=Path, help="a folder of real texts, in BEIR's layout")
     parser.addoption("--require-gpu", action="store_true", help="fail when there is no GPU")
 

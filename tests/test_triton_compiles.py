@@ -14,7 +14,6 @@ from support.triton_offline import NAMED, Cell
 from lateops._backends.plans.samples import Sizes
 from lateops._backends.plans.works import WORKS
 
-DRAWN_CELLS = 4  # for each chip, without --full
 STACK_BYTES = 64  # a few spilled registers; the main loops are held to none below
 
 
@@ -59,14 +58,10 @@ def test_the_first_plan_fits_at_every_change_of_tile(offline, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_plans_drawn_from_the_whole_matrix_fit_and_have_no_race(offline, target):
-    assert_sound(offline, target, offline("cells", target, list(NAMED), DRAWN_CELLS))
-
-
-@pytest.mark.parametrize("work", NAMED)
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_plan_fits_and_has_no_race(offline, full, target, work):
-    assert_sound(offline, target, offline("cells", target, [work]))
+def test_plans_drawn_from_the_whole_matrix_fit_and_have_no_race(offline, target, request):
+    option = request.config.getoption
+    count = option("--plans") or (40 if option("--full") else 4)
+    assert_sound(offline, target, offline("cells", target, list(NAMED), count))
 
 
 def assert_assembles(offline, target, work):

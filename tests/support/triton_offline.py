@@ -87,7 +87,8 @@ def cells(target: str, names=tuple(NAMED), most: int | None = None) -> list[Cell
     offline.compile_calls(
         target, lambda: found.extend(c for n in names for c in _cells_of(NAMED[n]))
     )
-    return found if most is None else random.Random(target + triton.__version__).sample(found, most)
+    random.Random(target + triton.__version__).shuffle(found)
+    return found[:most]
 
 
 def _compiled(target: str, cell: Cell, assemble: bool) -> list:
