@@ -23,7 +23,7 @@ from workloads import Workload, make_data
 
 import lateops
 from lateops._core.padding import offsets_of
-from lateops.search import scoring
+from lateops.search.query import scoring
 
 K = 10
 HEADER = ["Documents", "Queries", "exact", "Rescored", "int8", "binary"]

@@ -5,21 +5,18 @@ the tiles, and Triton still specialises the arguments. Run it in a process witho
 """
 
 import contextlib
-import importlib
 import os
-import pkgutil
 from collections.abc import Callable, Iterator
-from functools import cache
-from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 import triton
 from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 
-import lateops
+from lateops._backends import triton as backend
+from lateops._backends.triton import launch
+from lateops._backends.triton.tiles import Chip
 
 
 class Target(NamedTuple):
@@ -72,25 +69,15 @@ def compile_calls(target: str, calls: Callable[[], Any], assemble: bool = True) 
     return launches
 
 
-@cache
-def _triton_modules() -> list[ModuleType]:
-    names = [found.name for found in pkgutil.walk_packages(lateops.__path__, "lateops.")]
-    return [importlib.import_module(name) for name in names if "triton" in name]
-
-
 @contextlib.contextmanager
 def _posing_as(target: str) -> Iterator[None]:
     """The backend takes CPU tensors, and plans its launches for the target."""
     gpu, _, multiprocessors = TARGETS[target]
     capability = gpu.arch if gpu.backend == "cuda" else 0
-    with contextlib.ExitStack() as stack:
-        for module in _triton_modules():
-            if vars(module).get("INTERPRETED") is False:
-                stack.enter_context(mock.patch.object(module, "INTERPRETED", True))
-            if "chip_of" in vars(module):
-                chip = module.chip_of(torch.device("cpu"))
-                chip = chip._replace(capability=capability, multiprocessors=multiprocessors)
-                stack.enter_context(mock.patch.object(module, "chip_of", return_value=chip))
+    with (
+        mock.patch.object(backend, "INTERPRETED", True),
+        mock.patch.object(launch, "_chip_of", return_value=Chip(capability, multiprocessors)),
+    ):
         yield
 
 

@@ -16,14 +16,8 @@ import lateops
 
 K = 10
 SHORTLISTS = (16, 32, 64, 256)
-PLAID_SETTINGS = (
-    (1024, 4),
-    (256, 4),
-    (384, 2),
-    (256, 2),
-    (256, 1),
-    (128, 1),
-)  # n_full_scores and n_ivf_probe
+# n_full_scores and n_ivf_probe
+PLAID_SETTINGS = ((1024, 4), (256, 4), (384, 2), (256, 2), (256, 1), (128, 1))
 WARP_PROBES = (8, 32, 128)
 
 

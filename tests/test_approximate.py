@@ -6,8 +6,9 @@ import torch
 from torch.nn.functional import normalize
 
 import lateops
-from lateops.search import encoding, merging, scoring, shortlists
-from lateops.search.tables import Part, checked
+from lateops.search.coding import encoding, merging
+from lateops.search.coding.tables import Part, checked
+from lateops.search.query import scoring, shortlists
 
 DIM, K = 64, 10
 

@@ -12,9 +12,9 @@ import torch
 
 import lateops
 from lateops import Corpus, Hit
-from lateops.search import memory, updates
-from lateops.search.folder import Folder
-from lateops.search.tables import PRECISIONS
+from lateops.search.coding.tables import PRECISIONS
+from lateops.search.store import memory, updates
+from lateops.search.store.folder import Folder
 
 ONE = torch.ones(1, 1)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -245,7 +245,7 @@ def test_the_first_documents_settle_signs(make):
 
 
 def test_spilled_batches_keep_their_order_and_ids(make, monkeypatch):
-    monkeypatch.setattr("lateops.search.encoding.PIECE_ELEMENTS", 4)
+    monkeypatch.setattr("lateops.search.coding.encoding.PIECE_ELEMENTS", 4)
     monkeypatch.setattr(updates, "MOST_PIECES", 2)
     monkeypatch.setattr(updates, "MOST_SPILLS", 3)
     batches = [range(n, n + 7) for n in range(0, 140, 7)]

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from lateops import Corpus
-from lateops.search import folder, segments
+from lateops.search.store import folder, segments
 
 # Small whole numbers make every score exact, and many of them equal.
 TOKEN = st.tuples(*[st.integers(-2, 2)] * 3)  # two elements and a sign

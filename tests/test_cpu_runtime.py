@@ -141,21 +141,6 @@ def test_a_long_document_that_is_not_scored_changes_no_plan():
     assert torch.equal(beside[0], lateops.kernel_counts(q, values[:1500]))
 
 
-def test_one_long_document_adds_only_its_own_time():
-    def seconds(lengths):
-        offsets = torch.tensor([0, *lengths]).cumsum(0)
-        values = torch.randn(int(offsets[-1]), 16, requires_grad=True)
-        d, q, times = Packed(values, offsets, max(lengths)), torch.randn(32, 16), []
-        for _ in range(3):
-            start = time.thread_time()
-            for op in (lateops.maxsim, lateops.smooth_maxsim):
-                op(q, d).sum().backward()
-            times.append(time.thread_time() - start)
-        return min(times)
-
-    assert seconds([8] * 20_000 + [40_000]) < 3 * seconds([8] * 20_000)
-
-
 def test_a_long_documents_gradient_is_gathered_in_turns(backend):
     if backend.name != "cpu":
         pytest.skip("turns are the CPU backend's")

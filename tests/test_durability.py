@@ -20,7 +20,7 @@ from support.limits import limit
 from support.processes import fresh_process
 
 from lateops import Corpus
-from lateops.search import folder as folders
+from lateops.search.store import folder as folders
 
 
 @pytest.fixture(scope="module")

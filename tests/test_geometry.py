@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import lateops
 from lateops import geometry
-from lateops._halves import halves, number_rows
+from lateops.geometry._halves import halves, number_rows
 
 
 @pytest.fixture(autouse=True)

@@ -127,7 +127,7 @@ def test_the_kernel_ops_never_use_tf32(monkeypatch):
 
 @pytest.mark.parametrize("precision", ["exact", "int8", "binary"])
 def test_a_host_corpus_streams_through_the_gpu(precision, monkeypatch):
-    monkeypatch.setattr("lateops.search.scoring.COPY_ELEMENTS", 1 << 18)
+    monkeypatch.setattr("lateops.search.query.scoring.COPY_ELEMENTS", 1 << 18)
     q, corpus = (
         torch.randn(3, 8, 64),
         lateops.Corpus(torch.randn(2000, 20, 64), precision=precision),

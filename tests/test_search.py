@@ -7,8 +7,10 @@ from torch.nn.functional import normalize
 
 import lateops
 from lateops._core.codecs import INT8, LOW_FIRST_BITS, CodecTables
-from lateops.search import codes, ranking, scoring, sides, steps
-from lateops.search.queries import read_queries
+from lateops.search import sides
+from lateops.search.coding import codes
+from lateops.search.query import ranking, scoring, steps
+from lateops.search.query.queries import read_queries
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from torch.nn.functional import normalize
 import lateops
 from lateops._core.padding import offsets_of
 from lateops._core.parts import picked
-from lateops.search import steps
-from lateops.search.codes import directions_of, norms
-from lateops.search.queries import read_queries
-from lateops.search.sketches import reference_estimates, sketched
-from lateops.search.tables import Encoding
+from lateops.search.coding.codes import directions_of, norms
+from lateops.search.coding.sketches import reference_estimates, sketched
+from lateops.search.coding.tables import Encoding
+from lateops.search.query import steps
+from lateops.search.query.queries import read_queries
 
 KINDS = ["even", "uneven", "mixed", "signed"]
 

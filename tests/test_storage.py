@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lateops import Corpus
-from lateops.search import storage
-from lateops.search.tables import PRECISIONS
+from lateops.search.coding.tables import PRECISIONS
+from lateops.search.store import storage
 
 FIXTURES = Path(__file__).with_name("fixtures")
 DOCUMENTS = [

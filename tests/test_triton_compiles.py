@@ -14,7 +14,7 @@ from support.triton_offline import NAMED, Cell
 from lateops._backends.plans.samples import Sizes
 from lateops._backends.plans.works import WORKS
 
-STACK_BYTES = 64  # a few spilled registers; the main loops are held to none below
+STACK_BYTES = 64  # a few spilled registers
 
 
 @pytest.fixture(scope="module")

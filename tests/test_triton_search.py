@@ -11,9 +11,9 @@ import lateops
 from lateops.__main__ import _search_faults
 from lateops._input.per_token import attach
 from lateops._input.sides import read_side
-from lateops.search import ranking, trials
-from lateops.search.scoring import Scorer
-from lateops.search.sketches import reference_shortlist
+from lateops.search.coding.sketches import reference_shortlist
+from lateops.search.query import ranking, trials
+from lateops.search.query.scoring import Scorer
 
 pytest.importorskip("triton")
 BACKENDS = ("triton", "compiled")
@@ -21,7 +21,7 @@ BACKENDS = ("triton", "compiled")
 
 @pytest.fixture
 def triton(backend, monkeypatch):
-    from lateops.search import triton_pruning
+    from lateops.search.query import triton_pruning
 
     # The interpreter takes long for each document, so the fewest that the kernels allow are used.
     monkeypatch.setattr(triton_pruning, "FEWEST_BUCKETS", 32)
@@ -32,7 +32,7 @@ def triton(backend, monkeypatch):
 
 @pytest.fixture
 def scored_all(triton):
-    from lateops.search import triton_pruning
+    from lateops.search.query import triton_pruning
 
     with mock.patch.object(triton_pruning, "_score_all", wraps=triton_pruning._score_all) as spy:
         yield lambda: any(len(call.args[1]) != trials.DOCUMENTS for call in spy.call_args_list)
@@ -83,7 +83,7 @@ def test_ranking_puts_nan_first_and_ties_by_position(triton, k):
 
 @pytest.mark.parametrize("kinds", [[(False, False), (True, False)], [(True, True)]], ids=str)
 def test_the_centroid_scan(triton, kinds):
-    from lateops.search import triton_shortlist
+    from lateops.search.query import triton_shortlist
 
     _, *arguments = trials.centroid_scan(kinds, len(kinds) == 1, torch.device(triton.device))
     items = [triton.tokens(torch.randn(length, 16)) for length in (37, 0, 2)]
@@ -100,7 +100,7 @@ def test_an_approximate_corpus(triton):
 
 
 def test_the_trials_pass_right_kernels_and_catch_wrong_ones(triton, monkeypatch):
-    from lateops.search import triton_pruning, triton_shortlist
+    from lateops.search.query import triton_pruning, triton_shortlist
 
     device = torch.device(triton.device)
     monkeypatch.setattr(trials, "DOCUMENTS", 140)

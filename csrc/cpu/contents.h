@@ -5,9 +5,8 @@
 
 namespace lateops {
 
-// Whether they are in range. Of the documents it looks only at those that are scored, unless
-// `all_documents`. Their longest becomes `p.d.length`, so that no plan follows one that is not
-// read.
+// Whether they are in range. It looks only at the documents that are scored, unless
+// `all_documents`. Their longest becomes `p.d.length`, so no plan follows one that is not read.
 bool admit_contents(Problem& p, bool all_documents);
 
 }  // namespace lateops

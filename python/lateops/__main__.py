@@ -13,8 +13,8 @@ import lateops
 from lateops._backends import COMPILED, cpu
 from lateops._backends.plans import orders, survey
 from lateops._backends.plans.jobs import Job, plans_of
-from lateops._backends.plans.trials import DISAGREES, Trial
-from lateops._backends.plans.trust import fault_in
+from lateops._backends.plans.trials import Trial
+from lateops._backends.plans.trust import DISAGREES, fault_in
 from lateops._backends.plans.works import USUAL_DIM, WORKS, Work
 from lateops._core.codecs import CODECS
 from lateops._core.limits import MAX_DIM
@@ -57,7 +57,7 @@ def _faults(name: str, job: Job) -> Iterator[tuple[object, str | None]]:
 
 def _search_faults(dim: int, device: torch.device) -> Iterator[tuple[str, str | None]]:
     """The steps of a search that are kernels of their own, and not plans."""
-    from lateops.search import triton_pruning, triton_shortlist
+    from lateops.search.query import triton_pruning, triton_shortlist
 
     def verdict(passes_trial: Callable[[], bool]) -> str | None:
         return None if passes_trial() else DISAGREES

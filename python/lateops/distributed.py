@@ -27,7 +27,7 @@ from lateops.bits import Bits
 from lateops.packed import Packed
 from lateops.search import streaming
 from lateops.search.corpus import Corpus
-from lateops.search.selection import TopK
+from lateops.search.query.selection import TopK
 
 
 class _Found(NamedTuple):

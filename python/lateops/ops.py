@@ -15,7 +15,8 @@ from torch import Tensor
 from lateops._core import repeats
 from lateops._core.dispatch import run
 from lateops._core.folds import MAX, Counts, LogSumExp
-from lateops._core.padding import padded, real_tokens
+from lateops._core.padding import padded_weights
+from lateops._core.problem import winner_positions
 from lateops._input.arguments import as_number
 from lateops._input.calls import describe, without_axes
 from lateops._input.per_token import require_both_signs
@@ -240,8 +241,7 @@ def token_scores(
     queries = problem.q
     terms = run(problem._replace(q=queries._replace(weight=None)), backend).token_values
     if queries.weight is not None:
-        signs = padded(queries.rows, queries.weight).where(real_tokens(queries), 0)
-        terms = terms * signs[:, None]
+        terms = terms * padded_weights(queries)[:, None]
     return without_axes(terms, axes)
 
 
@@ -284,8 +284,7 @@ def matches(
             per_token=True,
         )
         _, similarity, winners = run(problem, backend)
-        index = (winners.long() + 1) % 65536 - 1  # unsigned, except that -1 stays
-        return without_axes(similarity, axes), without_axes(index, axes)
+        return without_axes(similarity, axes), without_axes(winner_positions(winners), axes)
 
 
 def kernel_counts(

@@ -18,7 +18,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
 import lateops._backends.triton
-from lateops._backends.triton import forward_pass, launch, repeats
+from lateops._backends.triton import forward_pass, launch, relaunch
 from lateops._backends.triton.tiles import Chip
 from lateops._core.folds import MAX
 from lateops._core.problem import Results
@@ -77,7 +77,7 @@ def forward_launches(cases):
     def both_ways(problem, results):
         with mock.patch.object(forward_pass, "prepare", wraps=launch.prepare) as planner:
             forward(problem, results)
-        with mock.patch.object(repeats, "_shape_of", return_value=repeats.Shape()):
+        with mock.patch.object(relaunch, "_shape_of", return_value=relaunch.Shape()):
             forward(problem, results)
         found.append((not planner.called, *driver.launches[-2:]))
 
@@ -95,7 +95,7 @@ def replayed_launches(masked):
         arguments = (q, d, None, torch.ones(2, 9, dtype=torch.bool) if masked else None)
         with mock.patch.object(lateops.ops, "describe", wraps=lateops.ops.describe) as describe:
             scores = lateops.maxsim(*arguments, backend="triton")
-    with mock.patch.object(repeats, "_shape_of", return_value=repeats.Shape()):
+    with mock.patch.object(relaunch, "_shape_of", return_value=relaunch.Shape()):
         lateops._backends.triton.forward(
             lateops.ops.describe(MAX, *arguments, empty_score=-1e9)[0], Results(scores, None, None)
         )

@@ -23,8 +23,8 @@ from lateops._backends.plans.works import WORKS, Work
 from lateops._core import codecs
 from lateops._core.folds import Counts
 from lateops._core.limits import MAX_DIM, MAX_KERNELS
-from lateops.search import triton_pruning, triton_shortlist
-from lateops.search.scoring import Scorer
+from lateops.search.query import triton_pruning, triton_shortlist
+from lateops.search.query.scoring import Scorer
 
 DEEPEST_CHANGE = 1040  # no tile changes past this D
 CPU = torch.device("cpu")

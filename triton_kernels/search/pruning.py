@@ -1,4 +1,4 @@
-"""Exact search around the int8 scan. lateops/search/scan.py derives the bound.
+"""Exact search around the int8 scan. lateops/search/query/scan.py derives the bound.
 
 The documents are dealt into buckets, and those with each bucket's highest ceilings are scored
 exactly. The result is proven if no ceiling that was left over reaches the kth best score.

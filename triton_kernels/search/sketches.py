@@ -1,6 +1,6 @@
 """The centroid scan: a running maximum over the table rows of each document's centroids.
 
-lateops/search/sketches.py has the same estimate in plain torch.
+lateops/search/coding/sketches.py has the same estimate in plain torch.
 """
 
 import triton

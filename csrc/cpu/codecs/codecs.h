@@ -1,11 +1,10 @@
 // How stored bytes become numbers: one policy for each codec of _core/codecs.py. It offers
-//   kBits                          per stored element
-//   floats<To>(row, token, put)    calls put(k, the elements from k on), and ends with zeros up to
-//                                  a whole vector. A later call may overwrite an earlier one's
-//                                  lanes.
-//   codes(row, to)                 if it holds integers: them, with zeros up to a whole word
-//   signs(row, use)                if it holds bits: calls use(k, 64 of them from k on, lowest
-//   first) Gradient                       if it has one: the element that it is written in
+//   kBits                        per stored element
+//   floats<To>(row, token, put)  calls put(k, the elements from k on), and ends with zeros up to a
+//                                whole vector; a later call may overwrite an earlier one's lanes
+//   codes(row, to)               if it holds integers: them, with zeros up to a whole word
+//   signs(row, use)              if it holds bits: calls use(k, 64 from k on, lowest first)
+//   Gradient                     if it has one: the element that it is written in
 #pragma once
 
 #include "../vectors/prefetch.h"

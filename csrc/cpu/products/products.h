@@ -74,8 +74,7 @@ struct Int8Product : ProductDefaults {
   }
 };
 
-// Four int8 in each word on every chip, for codes that are never -128. Two products then fit 16
-// bits.
+// Four int8 in each word on every chip. No code is -128, so two products fit 16 bits.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__aarch64__)
 using ByteProduct = Int8Product;
 #else

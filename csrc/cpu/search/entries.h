@@ -2,8 +2,8 @@
 // each query token's term. A row is 32 bytes on every chip, so two share a cache line.
 //
 // A row is held in one or two parts. Query tokens are laid out so that a shift and a mask take
-// consecutive ones out of a part: element j of word n of part p is token (p * kPerWord + j) *
-// kWords + n.
+// consecutive ones out of a part. Element j of word n of part p is the token
+//   (p * kPerWord + j) * kWords + n.
 #pragma once
 
 #include "../vectors/simd.h"

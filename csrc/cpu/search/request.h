@@ -1,4 +1,4 @@
-// What a shortlist is computed from. search/sketches.py describes the estimate, and
+// What a shortlist is computed from. search/coding/sketches.py describes the estimate, and
 // _backends/cpu_search.py packs these structs. Every field takes 8 bytes.
 #pragma once
 

@@ -1,8 +1,8 @@
 """The centroid scan on the CPU: csrc/cpu/search."""
 
-import struct
+import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,24 @@ from lateops._backends import cpu
 from lateops._core.problem import Side
 
 if TYPE_CHECKING:
-    from lateops.search.codes import Directions
-    from lateops.search.sketches import Sketches
+    from lateops.search.coding.codes import Directions
+    from lateops.search.coding.sketches import Sketches
 
-_SKETCHES, _REQUEST = struct.Struct("q5Q"), struct.Struct("4Q5q2Qq Qq Qq Q")
+
+def _words(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_uint64) for name in names.split()]
+
+
+# The structs of csrc/cpu/search/request.h.
+class _Sketches(ctypes.Structure):
+    _fields_ = _words("count offsets ids gains signs scales")
+
+
+class _Request(ctypes.Structure):
+    _fields_ = _words("""
+        q_rows q_offsets q_mask q_weight queries q_length q_item_stride q_row_stride dim
+        centroids centroid_scales centroid_count runs run_count allowed size positions
+    """)
 
 
 def shortlist(
@@ -41,26 +55,28 @@ def pack_shortlist(
     allowed: Tensor | None,
     positions: Tensor,
 ) -> tuple[bytes, bytes]:
-    """The structs of request.h: the request, and the runs that the module makes it point at."""
+    """The request, and the runs that the module makes it point at."""
     rows, values = q.rows, q.values
-    strides = values.stride()
-    request = _REQUEST.pack(
-        *map(_address, (values, rows.offsets, q.mask, q.weight)),
-        rows.count,
-        rows.length,
-        strides[0],
-        strides[-2],
-        values.shape[-1],
-        *map(_address, centroids),
-        centroids.codes.shape[0],
-        0,
-        len(runs),
-        _address(allowed),
-        positions.shape[1],
-        positions.data_ptr(),
+    request = _Request(
+        q_rows=values.data_ptr(),
+        q_offsets=_address(rows.offsets),
+        q_mask=_address(q.mask),
+        q_weight=_address(q.weight),
+        queries=rows.count,
+        q_length=rows.length,
+        q_item_stride=values.stride(0),
+        q_row_stride=values.stride(-2),
+        dim=values.shape[-1],
+        centroids=centroids.codes.data_ptr(),
+        centroid_scales=centroids.scales.data_ptr(),
+        centroid_count=centroids.codes.shape[0],
+        run_count=len(runs),
+        allowed=_address(allowed),
+        size=positions.shape[1],
+        positions=positions.data_ptr(),
     )
-    each = [_SKETCHES.pack(run.scales.shape[0], *map(_address, run)) for run in runs]
-    return request, b"".join(each)
+    each = [_Sketches(run.scales.shape[0], *map(_address, run)) for run in runs]
+    return bytes(request), b"".join(each)
 
 
 def _address(tensor: Tensor | None) -> int:

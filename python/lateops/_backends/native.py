@@ -67,13 +67,12 @@ def repacker(problem: Problem, results: Results) -> Callable[[list[int]], bytes]
     """Packs the same problem again, with the addresses that a `passes.Launch` is given."""
     packed = pack_problem(problem, results)
     at = [8 * _WORDS.index(name) for name in _REPEATED]
-    a, b, c, d, e, f = between = [
-        packed[begin + 8 : end] for begin, end in zip([-8, *at], [*at, len(packed)], strict=True)
-    ]
-    pack = struct.Struct("=" + "Q".join(f"{len(part)}s" for part in between)).pack
+    unchanged = [packed[a + 8 : b] for a, b in zip([-8, *at], [*at, len(packed)], strict=True)]
+    pack = struct.Struct("=" + "Q".join(f"{len(part)}s" for part in unchanged)).pack
+    to_q, to_q_mask, to_d, to_d_mask, to_scores, rest = unchanged
 
     def repack(addresses: list[int]) -> bytes:
-        q_rows, d_rows, q_mask, d_mask, scores = addresses
-        return pack(a, q_rows, b, q_mask, c, d_rows, d, d_mask, e, scores, f)
+        q, d, q_mask, d_mask, scores = addresses
+        return pack(to_q, q, to_q_mask, q_mask, to_d, d, to_d_mask, d_mask, to_scores, scores, rest)
 
     return repack

@@ -16,7 +16,7 @@ from lateops._core.codecs import FLOAT32, FLOAT64, Codec
 from lateops._core.limits import NORM_FLOOR
 from lateops._core.parts import document_ids, picked
 from lateops._core.problem import Problem, Results, Side
-from lateops._core.rows import TableRows
+from lateops._core.rows import TableRows, with_values
 from lateops._core.tracing import is_plain_eager
 
 CHUNK_ELEMENTS = 1 << 24
@@ -46,7 +46,7 @@ def _ready(problem: Problem, side: Side, dtype: torch.dtype) -> Side:
     side = side.joined() if trains or not is_plain_eager() else side
     if not trains:
         return side
-    rows = side.rows._replace(values=_numbers(problem, side, dtype))  # type: ignore[call-arg]
+    rows = with_values(side.rows, _numbers(problem, side, dtype))
     return Side(rows, WIDENED, side.mask, side.weight)
 
 

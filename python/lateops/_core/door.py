@@ -21,6 +21,11 @@ _library.impl("unwrap", Tensor.detach, "CompositeExplicitAutograd")
 torch.library.register_autograd("lateops::unwrap", lambda _, gradient: gradient, lib=_library)
 
 
+def has_memory(tensor: Tensor, address: int) -> bool:
+    """Given its `data_ptr()`. Heaps can lie low, as on macOS and under Debian's own Python."""
+    return address > SURELY_ALLOCATED or address > tensor.storage_offset() * tensor.itemsize
+
+
 def admit(name: str, tensor: Tensor) -> Tensor:
     """The same values in a tensor whose memory holds them, or an error that names it."""
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -32,7 +37,7 @@ def admit(name: str, tensor: Tensor) -> Tensor:
             return tensor
         tensor = _unwrapped(name, tensor)
     try:
-        is_allocated = tensor.data_ptr() > SURELY_ALLOCATED
+        is_allocated = has_memory(tensor, tensor.data_ptr())
     except RuntimeError:  # it has no storage
         is_allocated = False
     if not is_allocated:

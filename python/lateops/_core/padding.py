@@ -83,6 +83,12 @@ def real_tokens(side: Side) -> Tensor:
     return tokens_of(side.rows).inside if side.mask is None else padded(side.rows, side.mask)
 
 
+def padded_weights(side: Side) -> Tensor:
+    """`[N, length]`, with zeros where there is no real token."""
+    assert side.weight is not None
+    return padded(side.rows, side.weight).where(real_tokens(side), 0)
+
+
 def has_real_tokens(side: Side) -> Tensor:
     """`[N]`, in memory that follows the tokens and not the longest item."""
     rows, mask, device = side.rows, side.mask, side.rows.like.device

@@ -8,7 +8,7 @@ from torch import Tensor
 from lateops._core.codecs import BITS, INT8, NO_TABLES, Codec
 from lateops._core.padding import Tokens, taken, tokens_of
 from lateops._core.problem import Pairing, Problem, Side
-from lateops._core.rows import PackedRows, PaddedRows, Rows, TableRows
+from lateops._core.rows import PackedRows, PaddedRows, Rows, TableRows, with_values
 
 
 def sliced(side: Side, begin: int, end: int) -> Side:
@@ -92,5 +92,5 @@ def converted(side: Side, problem: Problem) -> Side:
         return side
     tables, kept = (NO_TABLES, side.tables) if codec.is_integer else (side.tables, NO_TABLES)
     values = side.codec.decode(side.values, tables, problem.dim, codec.dtype)
-    rows = side.rows._replace(values=values)  # type: ignore[call-arg]
+    rows = with_values(side.rows, values)
     return Side(rows, codec, side.mask, side.weight, kept)

@@ -114,7 +114,9 @@ def _backward_converted(
     picks_few = candidates is not None and candidates.numel() < problem.d.rows.count
     if picks_few and not (wanted.d or wanted.d_weight):
         problem = meeting(problem, document_ids(problem))
-    q, d = (s if backend.reads(s, problem) else converted(s, problem) for s in problem[:2])
+    q, d = (
+        s if backend.reads(s, problem) else converted(s, problem) for s in (problem.q, problem.d)
+    )
     found = backend.backward(problem._replace(q=q, d=d), saved, upstream, wanted)
     pairs = zip(found, inputs, strict=True)
     return Gradients(*(None if gradient is None else gradient.to(t.dtype) for gradient, t in pairs))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lateops._core.codecs import NO_TABLES, Codec, CodecTables
 from lateops._core.folds import Backward, Fold
+from lateops._core.limits import MAX_LENGTH
 from lateops._core.rows import Rows, TableRows
 
 
@@ -86,6 +87,11 @@ class Results(NamedTuple):
     scores: Any  # float32 [Nq, slots], or None when `per_token`
     token_values: Any  # float32 [Nq, slots, Lq], or None
     winners: Any  # int16 [Nq, slots, Lq] holding unsigned positions, -1 for none; or None
+
+
+def winner_positions(winners: Tensor) -> Tensor:
+    """`Results.winners` as int64, where -1 is still none."""
+    return (winners.long() + 1) % (MAX_LENGTH + 1) - 1
 
 
 def allocate_results(problem: Problem, for_backward: bool) -> Results:

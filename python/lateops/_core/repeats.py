@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lateops._backends import choose
-from lateops._core.door import SURELY_ALLOCATED
+from lateops._core.door import has_memory
 from lateops._core.passes import Launch
 from lateops._core.problem import Problem, Results
 from lateops._core.tracing import any_autocast, in_forward_mode, is_plain_eager
@@ -46,7 +46,7 @@ def recognise(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any,
             if type(tensor) is not Tensor or tensor.is_neg():
                 return None, []
             at = tensor.data_ptr()
-            if at <= SURELY_ALLOCATED or (tensor.requires_grad and torch.is_grad_enabled()):
+            if not has_memory(tensor, at) or (tensor.requires_grad and torch.is_grad_enabled()):
                 return None, []
             key.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, at % 16))
             addresses.append(at)

@@ -121,3 +121,9 @@ class TableRows(NamedTuple):
 
 
 Rows = PaddedRows | PackedRows | TableRows
+
+
+def with_values(rows: Rows, values: Tensor) -> Rows:
+    """Padded or packed rows in the same layout, over another tensor."""
+    assert not isinstance(rows, TableRows)
+    return rows._replace(values=values)

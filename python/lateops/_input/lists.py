@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lateops._core.codecs import FLOAT8, OF_DTYPE, product_of
-from lateops._core.door import SURELY_ALLOCATED
+from lateops._core.door import SURELY_ALLOCATED, has_memory
 from lateops._core.padding import as_int64, offsets_of
 from lateops._core.rows import TableRows
 from lateops._core.tracing import is_plain_eager
@@ -49,8 +49,8 @@ def _addresses_if_plain(items: list[Any]) -> list[int] | None:
         return None
     if min(addresses) > SURELY_ALLOCATED:
         return addresses
-    doubtful = (item for item, at in zip(items, addresses, strict=True) if at <= SURELY_ALLOCATED)
-    return None if any(map(Tensor.numel, doubtful)) else addresses
+    without = (item for item, at in zip(items, addresses, strict=True) if not has_memory(item, at))
+    return None if any(map(Tensor.numel, without)) else addresses
 
 
 def _admitted(name: str, items: list[Any]) -> list[Tensor]:

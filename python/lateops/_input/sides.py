@@ -12,7 +12,7 @@ from lateops._core.door import admit
 from lateops._core.limits import MAX_DIM, MAX_LENGTH
 from lateops._core.padding import offsets_of
 from lateops._core.problem import Side
-from lateops._core.rows import PackedRows, PaddedRows, Rows, TableRows
+from lateops._core.rows import PackedRows, PaddedRows, Rows, TableRows, with_values
 from lateops._input import arrow, columns
 from lateops._input.arguments import as_integers, as_tensor, as_tokens, axes_of, is_list
 from lateops._input.arrays import torch_can_view
@@ -65,9 +65,9 @@ def read_side(
     if not 1 <= codec.dim(shape[-1]) <= MAX_DIM:
         raise ValueError(f"{name} may have D from 1 to {MAX_DIM}, got {codec.dim(shape[-1])}")
     if values.stride()[-1] != 1 and type(rows) is not TableRows:
-        rows = rows._replace(values=rows.like.contiguous())  # type: ignore[call-arg]
+        rows = with_values(rows, rows.like.contiguous())
     if not codec.has_gradient and values.requires_grad:  # which float8 can
-        rows = rows._replace(values=rows.like.detach())  # type: ignore[call-arg]
+        rows = with_values(rows, rows.like.detach())
     return Side(rows, codec), single
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lateops._input.arguments import axes_of
 from lateops.search.corpus import Corpus
-from lateops.search.folder import erase
-from lateops.search.ids import Id, read_ids
+from lateops.search.store.folder import erase
+from lateops.search.store.ids import Id, read_ids
 
 
 class Index:

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from lateops import ops
-from lateops.search import durable, storage, updates
-from lateops.search.batches import read_batches
-from lateops.search.files import Contents
-from lateops.search.folder import Folder
-from lateops.search.ids import Id, is_one_id, read_ids, read_new_ids
-from lateops.search.memory import CPU, Store
-from lateops.search.progress import progress_bar
+from lateops.search.coding.tables import Encoding, nbytes_of, read_centroids
+from lateops.search.query.searches import Search
+from lateops.search.query.selection import TopK, read_k
 from lateops.search.results import Explanation
-from lateops.search.searches import Search
-from lateops.search.selection import TopK, read_k
-from lateops.search.state import State
-from lateops.search.tables import Encoding, nbytes_of, read_centroids
+from lateops.search.store import durable, storage, updates
+from lateops.search.store.batches import read_batches
+from lateops.search.store.files import Contents
+from lateops.search.store.folder import Folder
+from lateops.search.store.ids import Id, is_one_id, read_ids, read_new_ids
+from lateops.search.store.memory import CPU, Store
+from lateops.search.store.progress import progress_bar
+from lateops.search.store.state import State
 
 Device = torch.device | str
 
@@ -358,7 +358,7 @@ class Corpus:
         state = self._store.state
         state.require_unchanged_files()
         segment, position = state.locate(id)
-        return segment.tables.document(position)[0]
+        return segment.tables.document(position)
 
     def __contains__(self, id: Any) -> bool:
         try:

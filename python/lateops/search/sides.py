@@ -43,6 +43,13 @@ def sent(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
+def on_device(side: Side, device: torch.device) -> Side:
+    """For a side that is in one tensor, and has no codec's tables."""
+    moved = {n: t.to(device) for n, t in side.rows._asdict().items() if isinstance(t, Tensor)}
+    mask, weight = (None if t is None else t.to(device) for t in (side.mask, side.weight))
+    return Side(side.rows._replace(**moved), side.codec, mask, weight)  # type: ignore[arg-type]
+
+
 def tokens_in(offsets: Tensor, documents: Tensor) -> tuple[Tensor | slice, Tensor]:
     """An index of the tokens of ascending, distinct documents, and their offsets within it."""
     starts = offsets[documents]

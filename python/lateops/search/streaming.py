@@ -10,8 +10,8 @@ from lateops._core.problem import Pairing
 from lateops._input.arguments import as_number
 from lateops._input.calls import describe, read_candidates, real_dtype
 from lateops._input.per_token import require_both_signs
-from lateops.search.queries import weighted
-from lateops.search.selection import TopK, best_in_order, best_of, merged, read_k
+from lateops.search.query.queries import weighted
+from lateops.search.query.selection import TopK, best_in_order, best_of, merged, read_k
 from lateops.search.sides import chunks
 
 

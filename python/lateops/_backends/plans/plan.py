@@ -11,7 +11,7 @@ from lateops._backends import reference
 from lateops._core.folds import CEILING, Backward
 from lateops._core.passes import Launch
 from lateops._core.problem import Gradients, Problem, Results, Side
-from lateops._core.rows import TableRows
+from lateops._core.rows import TableRows, with_values
 
 
 def name_of(backend: ModuleType) -> str:
@@ -82,9 +82,10 @@ class ReferencePlan:
             results.scores.copy_(reference.evaluate(problem).scores)
         if results.token_values is not None or results.winners is not None:
             found = reference.evaluate(problem._replace(per_token=True))
-            for result, values in zip(results[1:], found[1:], strict=True):
-                if result is not None:
-                    result.copy_(values)
+            if results.token_values is not None:
+                results.token_values.copy_(found.token_values)
+            if results.winners is not None:
+                results.winners.copy_(found.winners)
 
     def backward(
         self, problem: Problem, saved: Results, upstream: Tensor, wanted: Gradients
@@ -109,7 +110,7 @@ def _leaf(tensor: Tensor | None, is_wanted: bool) -> Tensor | None:
 
 def _over(problem: Problem, tensors: Gradients) -> Problem:
     def side(like: Side, values: Tensor, weight: Tensor | None) -> Side:
-        rows = like.rows._replace(values=values)  # type: ignore[call-arg]
+        rows = with_values(like.rows, values)
         return like._replace(rows=rows, weight=weight)
 
     return problem._replace(

@@ -11,10 +11,11 @@ from lateops._backends import reference
 from lateops._backends.plans.jobs import BackwardJob, Job
 from lateops._backends.plans.plan import Plan
 from lateops._backends.plans.samples import Sizes, laid_out_like, sample_like
-from lateops._backends.plans.trust import close, fault_in
+from lateops._backends.plans.trust import DISAGREES, close, fault_in
 from lateops._core import passes
 from lateops._core.folds import Backward
 from lateops._core.parts import document_ids
+from lateops._core.problem import winner_positions
 
 SLOTS = 5
 # Enough tiles to fill any pipeline, and for a backend to split a document between programs.
@@ -22,7 +23,6 @@ LONG_DOCUMENT = 530
 # The sparse backward pass streams the query tokens that a few document rows have won.
 LONG_QUERY, SHORT_DOCUMENT = 700, 40
 NEGLIGIBLE = 1e-3  # samples have results of about 1, so this is the rounding of one that cancels
-DISAGREES = "disagrees with the reference"
 
 
 def _sizes_to_try(job: Job) -> Iterator[Sizes]:
@@ -89,8 +89,7 @@ class Trial:
         q = reference.gather(sample, sample.q, queries, torch.float32)
         d = reference.gather(sample, sample.d, document_ids(sample), torch.float32)
         s = reference.similarities(q, d, sample.normalize)
-        positions = torch.stack([found, expected], -1).long().bitwise_and(0xFFFF)
-        positions.masked_fill_((expected == -1)[..., None], 0)
+        positions = winner_positions(torch.stack([found, expected], -1)).clamp(min=0)
         if positions.max() >= s.shape[-1]:
             return False
         at_found, at_expected = s.gather(-1, positions).unbind(-1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 LONGEST_REASON = 300
+DISAGREES = "disagrees with the reference"
 
 _lock = threading.RLock()
 _trusted: dict[Hashable, Callable[..., Any]] = {}
@@ -110,8 +111,7 @@ def trusted(
         if key not in _trusted:
             arguments = make_arguments()
             expected = reference(*arguments)
-            wrong = "disagrees with the reference"
-            fault = fault_in(lambda: None if agree(kernel(*arguments), expected) else wrong)
+            fault = fault_in(lambda: None if agree(kernel(*arguments), expected) else DISAGREES)
             _trusted[key] = reference if fault else kernel
             if fault:
                 warn_of_fault(name, device, fault)

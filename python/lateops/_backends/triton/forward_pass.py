@@ -2,7 +2,7 @@
 
 import torch
 
-from lateops._backends.triton import repeats
+from lateops._backends.triton import relaunch
 from lateops._backends.triton.launch import chip_of, prepare
 from lateops._backends.triton.tiles import Tile, forward_tiles
 from lateops._backends.triton.variants import Variant, variant_of
@@ -21,7 +21,7 @@ class Call:
     __slots__ = ("_addresses", "_problem", "_results", "_shape", "variant")
 
     def __init__(self, problem: Problem, results: Results) -> None:
-        shape, self._addresses = repeats.find(problem, results)
+        shape, self._addresses = relaunch.find(problem, results)
         if shape.variant is None:
             shape.variant = variant_of(problem, results)
         self._problem, self._results, self._shape = problem, results, shape
@@ -81,5 +81,5 @@ class Call:
             torch.sum(out.scores, 0, out=results.scores)
         # The interpreter compiles nothing, and for AMD Triton also specialises on a storage's size.
         elif compiled is not None and chip.capability:
-            repeat = repeats.Repeat(compiled[grid], launch, fold, self._addresses)
+            repeat = relaunch.Repeat(compiled[grid], launch, fold, self._addresses)
             self._shape.repeats[tile, multiprocessors] = repeat
