@@ -142,5 +142,5 @@ format: .venv/extras
 	$(BIN)/python $(PIP) --no-compile --no-deps --ignore-requires-python --target $@ ttsem==$*
 
 .venv-hosts/built: pyproject.toml $(NATIVE) $(shell find python triton_kernels -name '*.py') | .venv-hosts/bin/python
-	.venv-hosts/bin/python $(PIP) --no-compile torch==2.11.0 pylate==1.6.0 colpali-engine --group test .
+	.venv-hosts/bin/python $(PIP) --no-compile torch==2.11.0 "numpy<2.4" pylate==1.6.0 colpali-engine --group test .
 	touch $@

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from support.builds import ROOT
@@ -21,8 +22,10 @@ def missing(block):
     return next((name for name in imported if not find_spec(name)), None)
 
 
-def run_on_two_ranks(block, folder, monkeypatch):
-    (folder / "sharded.py").write_text(block)
+def run(block, namespace, monkeypatch):
+    if "init_process_group" not in block:
+        return exec(block, namespace)
+    Path("sharded.py").write_text(block)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     subprocess.run([*torchrun, "--master-addr=127.0.0.1", "sharded.py"], check=True, timeout=120)
@@ -31,18 +34,20 @@ def run_on_two_ranks(block, folder, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, subtests):
     monkeypatch.chdir(tmp_path)
-    text, namespace, lacking = page.read_text(), {}, None
+    text, namespace, skipped = page.read_text(), {}, ""
     for found in re.finditer(r"```python\n(.*?)```", text, re.DOTALL):
         block = found[1]
         with subtests.test(line=text.count("\n", 0, found.start()) + 1):
-            # A block without imports of its own goes on from the one before it.
-            lacking = missing(block) if re.search(r"\bimport ", block) else lacking
+            if not (lacking := missing(block)):
+                try:
+                    run(block, namespace, monkeypatch)
+                except NameError as error:
+                    if not re.search(rf"\b{error.name}\b", skipped):
+                        raise
+                    lacking = f"`{error.name}`, from a block that was skipped"
             if lacking:
+                skipped += block
                 pytest.skip(f"it needs {lacking}")
-            if "init_process_group" in block:
-                run_on_two_ranks(block, tmp_path, monkeypatch)
-            else:
-                exec(block, namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,14 +7,9 @@ import re
 
 import pytest
 
-import lateops
-
-MODULES = ["distributed", "geometry", "nn", "reference", "sparse", "xtr"]
-HOSTS = {
-    "sentence_transformers": "sentence_transformers",
-    "pylate": "pylate",
-    "colpali": "colpali_engine",
-}
+MODULES = ["", "distributed", "geometry", "nn", "reference", "sparse", "xtr"]
+MODULES += [f"integrations.{host}" for host in ("sentence_transformers", "pylate", "colpali")]
+CALLED_BY_HOSTS = {"extra_repr", "on_init_end", "on_pre_optimizer_step"}
 
 
 def public_things(module):
@@ -25,34 +20,25 @@ def public_things(module):
     ]
     things = [getattr(module, name) for name in names]
     for thing in filter(lambda t: inspect.isfunction(t) or inspect.isclass(t), things):
-        yield thing, True
-        members = vars(thing).items() if inspect.isclass(thing) else ()
-        for name, member in members:
-            is_method = inspect.isfunction(member) or isinstance(member, classmethod)
-            if is_method and not name.startswith("_") and name != "extra_repr":
-                yield getattr(thing, name), False
+        yield thing
+        for name, method in inspect.getmembers(thing, inspect.isroutine):
+            is_public = name == "__call__" or not (name.startswith("_") or name in CALLED_BY_HOSTS)
+            if is_public and str(getattr(method, "__module__", "")).startswith("lateops"):
+                yield method
 
 
-def check(module):
-    for thing, needs_example in public_things(module):
-        text, name = inspect.getdoc(thing) or "", thing.__qualname__
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    if name.endswith("sentence_transformers"):
+        pytest.importorskip("sentence_transformers", minversion="6.3")
+    things = list(public_things(importlib.import_module(f"lateops.{name}".strip("."))))
+    assert things
+    for thing in things:
+        text, label = inspect.getdoc(thing) or "", thing.__qualname__
         is_record = inspect.isclass(thing) and issubclass(thing, tuple)
-        assert text, f"{name} has no docstring"
-        assert ">>>" in text or is_record or not needs_example, f"{name} has no example"
+        assert text, f"{label} has no docstring"
+        assert ">>>" in text or is_record, f"{label} has no example"
         for argument in set(inspect.signature(thing).parameters) - {"self"}:
-            assert re.search(rf"\b{argument}\b", text), f"{name} does not describe {argument}"
-        example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
-        assert not doctest.DocTestRunner().run(example).failed, f"the example of {name} fails"
-
-
-@pytest.mark.parametrize("name", ["lateops", *MODULES])
-def test_lateops(name):
-    check(getattr(lateops, name, lateops))
-
-
-@pytest.mark.parametrize("name", HOSTS)
-def test_integrations(name):
-    host = pytest.importorskip(HOSTS[name])
-    if name == "sentence_transformers" and not hasattr(host, "MultiVectorEncoder"):
-        pytest.skip("it needs sentence-transformers 6")
-    check(importlib.import_module(f"lateops.integrations.{name}"))
+            assert re.search(rf"\b{argument}\b", text), f"{label} does not describe {argument}"
+        example = doctest.DocTestParser().get_doctest(text, {}, label, None, 0)
+        assert not doctest.DocTestRunner().run(example).failed, f"the example of {label} fails"

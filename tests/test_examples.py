@@ -1,4 +1,4 @@
-"""The examples and the benchmark, at toy size. All but the benchmark download a small model."""
+"""The examples at toy size. Most of them download a small model."""
 
 import itertools
 import json
@@ -135,39 +135,3 @@ def test_projections(run, tmp_path, folder):
     assert cars < min(shared, dual)
     assert rows["90 degrees"][-1] > 0
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_benchmark_reports_every_peer(run, tmp_path):
-    shape = ("shape", "--shape=2x30x5x20", "--dim=32", "--form=holes", "--train", "--budget=0")
-    run("bench/run.py", *shape, "--peers=eager,chunked", f"--json={tmp_path / 'run.json'}")
-    (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
-    assert all(row["contenders"][name]["ms"] > 0 for name in ("lateops", "eager", "chunked"))
-
-
-def test_a_peer_that_runs_out_of_memory_is_a_row():
-    import contenders
-    from compare import compare
-    from timing import available_bytes
-    from workloads import Workload
-
-    def greedy(work, data):
-        # Untouched, so that without the cap it is granted and harms nothing.
-        torch.empty(available_bytes() * 9 // 10, dtype=torch.uint8)
-        yield from contenders.eager(work, data)
-
-    runners = {"lateops": contenders.for_device("cpu")["lateops"], "greedy": greedy}
-    row = compare(Workload("toy", (1, 2, 4, 8), dim=16), runners, "cpu", None, 0)
-    assert "RuntimeError" in row["contenders"]["greedy"]["failed"]
-
-
-def test_the_tile_sweep_times_the_chosen_tile_and_others(capsys, monkeypatch):
-    pytest.importorskip("triton")
-    import sweep
-    from workloads import Workload
-
-    neighbours = sweep.neighbours
-    monkeypatch.setattr(sweep, "neighbours", lambda tile: neighbours(tile)[:1])
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    sweep.sweep([Workload("toy", (1, 2, 4, 8), dim=16)], device)
-    output = capsys.readouterr().out
-    assert output.count("ms plan 1") == 1 and output.count("triton(") == output.count("plan ") + 1

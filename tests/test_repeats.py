@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import lateops
 from lateops import ops
+from lateops._core import door
+from lateops._input import lists
 
 BACKENDS = ("cpu-portable", "cpu-neon", "cuda")
 
@@ -52,6 +54,22 @@ def test_any_other_difference_is_seen(change):
     for _ in range(3):
         arguments = change(*fresh())
         assert_close(lateops.maxsim(*arguments), lateops.reference.maxsim(*arguments))
+
+
+def test_tensors_at_low_addresses_keep_the_quick_paths(monkeypatch):
+    for module in (door, lists):
+        monkeypatch.setattr(module, "SURELY_ALLOCATED", 1 << 64)
+    q, d, *masks = warmed()
+    expected = lateops.reference.maxsim(q, d, *masks)
+    with mock.patch.object(ops, "describe", side_effect=AssertionError):
+        assert_close(lateops.maxsim(q, d, *masks), expected)
+    with mock.patch.object(lists, "_admitted", side_effect=AssertionError):
+        assert_close(lateops.maxsim(q, [*d, d[0, :0]])[:, :2], lateops.maxsim(q, d))
+    second = d[1]
+    d.untyped_storage().resize_(0)
+    for freed in ((q, d, *masks), (q, [q[0], second])):
+        with pytest.raises(ValueError, match="freed"):
+            lateops.maxsim(*freed)
 
 
 def test_gradients_autocast_options_and_freed_storage():

@@ -38,7 +38,7 @@ def test_integers_and_bits_are_exact(backend, dim):
 
 
 def test_sentence_transformers_binary_embeddings():
-    quantize = pytest.importorskip("sentence_transformers.util").quantize_embeddings
+    quantize = pytest.importorskip("sentence_transformers", "6.0").util.quantize_embeddings
     rows = np.random.default_rng(0).standard_normal((6, 32), np.float32)
     for precision in ("binary", "ubinary"):
         found = lateops.maxsim(rows, Bits(quantize(rows, precision)))

@@ -84,6 +84,12 @@ class _InBatchLoss(nn.Module):
             query_embeddings: `[B, Lq, D]`.
             doc_embeddings: `[Nd, Ld, D]`.
             offset: query n's positive is document n + offset.
+
+        Example:
+            >>> import torch
+            >>> from lateops.integrations.colpali import ColbertLoss
+            >>> ColbertLoss()(torch.ones(2, 3, 8), torch.ones(4, 5, 8), offset=2)
+            tensor(1.3863)
         """
         return self._loss(self._scores(query_embeddings, doc_embeddings), offset)
 
@@ -200,6 +206,13 @@ class _MinedNegativesLoss(nn.Module):
             doc_embeddings: `[Nd, Ld, D]`.
             neg_doc_embeddings: each query's own N negatives, `[B, N, Ld, D]`.
             offset: query n's positive is document n + offset.
+
+        Example:
+            >>> import torch
+            >>> from lateops.integrations.colpali import ColbertNegativeCELoss
+            >>> loss = ColbertNegativeCELoss(in_batch_term_weight=0)
+            >>> loss(torch.ones(2, 3, 8), torch.ones(4, 5, 8), torch.ones(2, 7, 5, 8), offset=2)
+            tensor(0.6931)
         """
         q, in_batch, weight = query_embeddings, self.in_batch, self.in_batch_term_weight
         if weight:

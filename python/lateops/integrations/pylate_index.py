@@ -118,6 +118,14 @@ class Index:
 
         Returns:
             For each query, its results' "id" and "score", best first.
+
+        Example:
+            >>> import tempfile, torch
+            >>> from lateops.integrations.pylate_index import Index
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> index = Index(folder.name).add_documents(["a", "b"], torch.eye(2)[:, None])
+            >>> index([torch.tensor([[1.0, 3.0]])], subset=["a"])
+            [[{'id': 'a', 'score': 1.0}]]
         """
         hits = self.corpus.search(queries_embeddings, k, include=subset, shortlist=self.shortlist)
         rows = [hits] if axes_of(queries_embeddings) == 2 else hits

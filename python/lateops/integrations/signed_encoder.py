@@ -142,6 +142,9 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
 
         Returns:
             The host's features, whose `token_embeddings` are `[B, L, 1 + D]`.
+
+        Example:
+            >>> rows = model(model.preprocess(["owls"]))["token_embeddings"]  # doctest: +SKIP
         """
         features = super().forward(input, **options)
         features["token_embeddings"] = features["token_embeddings"].as_subclass(SignedTokens)
@@ -158,6 +161,9 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
 
         Returns:
             Float32 scores `[Nq, Nd]`, on the documents' device.
+
+        Example:
+            >>> model.similarity(model.encode_query(["not cats"]), documents)  # doctest: +SKIP
         """
         return self._score(ALL_PAIRS, embeddings1, embeddings2, **options)
 
@@ -169,6 +175,9 @@ class SignedMultiVectorEncoder(MultiVectorEncoder):
 
         Returns:
             Float32 scores `[N]`.
+
+        Example:
+            >>> model.similarity_pairwise(queries, their_positives)  # doctest: +SKIP
         """
         return self._score(PAIRWISE, embeddings1, embeddings2, **options)
 

@@ -66,7 +66,13 @@ class KernelPooling(nn.Module):
             **arguments: The op's keywords, which override the layer's own.
 
         Returns:
-            Features `[Nq, Nd, K]`. The class has an example.
+            Features `[Nq, Nd, K]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> q, d = torch.randn(4, 8, 50), torch.randn(4, 30, 50)
+            >>> lateops.nn.KernelPooling()(q, d, pairwise=True).shape
+            torch.Size([4, 11])
         """
         # An optimiser may take a width through zero. Only its square matters.
         sigma = self.sigma.abs().clamp(min=NARROWEST_LEARNED) if self.learnable else self.sigma
@@ -94,7 +100,13 @@ class _Ranker(nn.Module):
         nn.init.zeros_(self.linear.bias)
 
     def score(self, features: Tensor) -> Tensor:
-        """The scores `[...]` of pooled `features`, which are `[..., K]` for each pooling."""
+        """The scores `[...]` of pooled `features`, which are `[..., K]` for each pooling.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.nn.KNRM().score(torch.zeros(2, 11)).tolist()
+            [0.0, 0.0]
+        """
         # Not a matmul, which a 16-bit model or autocast would round, making ties.
         weighted = FEATURE_SCALE * features * self.linear.weight[0]
         return torch.tanh(weighted.sum(-1) + self.linear.bias[0])
@@ -125,7 +137,13 @@ class KNRM(_Ranker):
             **arguments: The op's keywords, which override the layer's own.
 
         Returns:
-            Scores `[Nq, Nd]`, between -1 and 1. The class has an example.
+            Scores `[Nq, Nd]`, between -1 and 1.
+
+        Example:
+            >>> import torch, lateops
+            >>> q, d = torch.randn(4, 8, 50), torch.randn(4, 30, 50)
+            >>> lateops.nn.KNRM()(q, d, pairwise=True).shape
+            torch.Size([4])
         """
         return self.score(self.pooling(q, d, *masks, **arguments))
 
@@ -171,7 +189,13 @@ class ConvKNRM(_Ranker):
             **arguments: Keywords of `lateops.kernel_pool`, such as `pairwise`.
 
         Returns:
-            Scores `[Nq, Nd]` or `[Nq, C]`, between -1 and 1. The class has an example.
+            Scores `[Nq, Nd]` or `[Nq, C]`, between -1 and 1.
+
+        Example:
+            >>> import torch, lateops
+            >>> q, d = torch.randn(4, 8, 50), torch.randn(4, 2, 30, 50)
+            >>> lateops.nn.ConvKNRM(50)(q, d).shape
+            torch.Size([4, 2])
         """
         queries, documents = self._ngrams("q", q, q_mask), self._ngrams("d", d, d_mask)
         features = [

@@ -51,7 +51,12 @@ class MaxSim(_WithOptions):
             **arguments: The op's keywords, which override the layer's own.
 
         Returns:
-            Scores `[Nq, Nd]`. The class has an example.
+            Scores `[Nq, Nd]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.nn.MaxSim()(torch.eye(2), torch.eye(2), [1, 0])
+            tensor(1.)
         """
         return ops.maxsim(q, d, *masks, **{**self.options, **arguments})
 
@@ -80,7 +85,12 @@ class SignedMaxSim(_WithOptions):
             **arguments: The op's keywords, which override the layer's own.
 
         Returns:
-            Scores `[Nq, Nd]`. The class has an example.
+            Scores `[Nq, Nd]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.nn.SignedMaxSim()(torch.eye(2), torch.eye(2), q_sign=[1, -3], d_sign=[1, 1])
+            tensor(-2.)
         """
         return ops.signed_maxsim(q, d, *masks, **{**self.options, **arguments})
 
@@ -107,5 +117,11 @@ class SignHead(nn.Module):
         nn.init.ones_(self.outer.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """The signs `[...]` of `hidden_states`, which are `[..., hidden]`."""
+        """The signs `[...]` of `hidden_states`, which are `[..., hidden]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.nn.SignHead(64)(torch.randn(3, 64)).round().tolist()
+            [1.0, 1.0, 1.0]
+        """
         return self.outer(nn.functional.gelu(self.inner(hidden_states))).squeeze(-1)

@@ -42,15 +42,35 @@ class Projection(nn.Module):
         self.query_centre, self.document_centre = (nn.Buffer(torch.zeros(dim)) for _ in range(2))
 
     def queries(self, q: Rows) -> Rows:
-        """Projects query rows `q`, `[..., dim]` or `Packed`, to `[..., rank]`."""
+        """Projects query rows `q`, `[..., dim]` or `Packed`, to `[..., rank]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.nn.Projection(64, 16).queries(torch.randn(32, 64)).shape
+            torch.Size([32, 16])
+        """
         return _project(q, self.query_centre, self.weight[0])
 
     def documents(self, d: Rows) -> Rows:
-        """Projects document rows `d`, `[..., dim]` or `Packed`, to `[..., rank]`."""
+        """Projects document rows `d`, `[..., dim]` or `Packed`, to `[..., rank]`.
+
+        Example:
+            >>> import torch, lateops
+            >>> d = lateops.pack([torch.randn(5, 64), torch.randn(9, 64)])
+            >>> lateops.nn.Projection(64, 16).documents(d).values.shape
+            torch.Size([14, 16])
+        """
         return _project(d, self.document_centre, self.weight[-1])
 
     def forward(self, q: Rows, d: Rows) -> tuple[Rows, Rows]:
-        """Both `queries(q)` and `documents(d)`."""
+        """Projects both sides, and gives `queries(q)` and `documents(d)`.
+
+        Example:
+            >>> import torch, lateops
+            >>> q, d = torch.randn(4, 8, 50), torch.randn(4, 30, 50)
+            >>> lateops.maxsim(*lateops.nn.Projection(50, 16)(q, d)).shape
+            torch.Size([4, 4])
+        """
         return self.queries(q), self.documents(d)
 
     def extra_repr(self) -> str:

@@ -354,7 +354,13 @@ class Corpus:
         return self._on(self._store.to(_resolved(device)), self._progress)
 
     def __getitem__(self, id: Id) -> Tensor:
-        """A copy of the document's real tokens, `[L, D]`, decoded from what is stored."""
+        """A copy of the real tokens of the document `id`, `[L, D]`, decoded from what is stored.
+
+        Example:
+            >>> import torch, lateops
+            >>> lateops.Corpus(torch.ones(1, 2, 3), [[1, 0]], ids=["a"])["a"]
+            tensor([[1., 1., 1.]])
+        """
         state = self._store.state
         state.require_unchanged_files()
         segment, position = state.locate(id)
