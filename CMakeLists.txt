@@ -13,8 +13,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 REQUIRED CONFIG)
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernels)
-if(MINGW)
-  target_link_options(_cpu PRIVATE -static)  # Python does not look for MinGW's DLLs
+if(MINGW)  # Python does not look for MinGW's DLLs. Zig's Clang would take -static for an archive.
+  target_link_options(_cpu PRIVATE -static-libstdc++ -static-libgcc $<$<CXX_COMPILER_ID:GNU>:-static>)
 endif()
 
 if(CMAKE_CUDA_COMPILER)

@@ -46,6 +46,7 @@ class Machine(RuleBasedStateMachine):
         self.path, self.model, self.next_id = Path(self.directory.name), {}, 0
 
     def teardown(self):
+        self.corpus = self.other = None  # Windows deletes no file that is mapped
         self.directory.cleanup()
 
     @initialize(durable=st.booleans(), strings=st.booleans())

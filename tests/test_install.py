@@ -80,6 +80,13 @@ def test_the_environment_can_force_an_instruction_set(tmp_path):
     assert python(code, tmp_path, LATEOPS_CPU=lowest).stdout.strip() == lowest
 
 
+def test_check_fails_when_only_the_reference_is_left(monkeypatch, capsys):
+    for backend in command_line.COMPILED.values():
+        monkeypatch.setattr(backend, "MISSING", "it was not built")
+    assert command_line.main(["check"]) == 1
+    assert "slow reference" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_check_command(broken, monkeypatch, capsys):
     monkeypatch.setattr(

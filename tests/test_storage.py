@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -153,7 +154,7 @@ def test_every_changed_byte_fails_the_checksum(tmp_path):
     whole, path = (FIXTURES / "exact-v2.safetensors").read_bytes(), tmp_path / "bad"
     for n in range(len(whole)):
         path.write_bytes(whole[:n] + bytes([whole[n] ^ (3, 0xFF)[n % 5 == 0]]) + whole[n + 1 :])
-        with pytest.raises(ValueError, match=str(path)):
+        with pytest.raises(ValueError, match=re.escape(str(path))):
             Corpus.load(path)
 
 
@@ -167,6 +168,7 @@ def test_checksums_can_be_skipped(tmp_path):
     assert len(Corpus.load(path, verify=False)) == 99
 
 
+@pytest.mark.skipif(os.name == "nt", reason="`load` maps nothing there")
 @pytest.mark.parametrize("harm", ["overwritten", "overwritten within a tick", "edited", "cut"])
 def test_a_mapped_file_that_changes_is_an_error(harm, tmp_path):
     q, d, path = torch.ones(1, 64), torch.rand(99, 4, 64), tmp_path / "corpus"
@@ -213,6 +215,7 @@ def test_a_pickle_holds_the_file_once(tmp_path):
             assert again.search(q, 9) == corpus.search(q, 9) and again.add(d[:1]) == [500]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="its links and permissions are others")
 def test_saving_takes_any_name_and_keeps_links_and_permissions(tmp_path):
     path, link = tmp_path / ("x" * 255), tmp_path / "link"
     Corpus(DOCUMENTS).save(path)
@@ -234,6 +237,7 @@ def test_saves_to_one_path_take_turns(tmp_path):
     assert len(Corpus.load(tmp_path / "corpus")) and os.listdir(tmp_path) == ["corpus"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows would fill the hole, and so the disk")
 def test_a_corpus_larger_than_memory_is_searched_in_place(tmp_path):
     """A terabyte, nearly all of it a hole in the file."""
     documents, length, dim = 4096, 65535, 4096

@@ -77,10 +77,13 @@ def _verdict(fault: str | None) -> str:
 
 
 def check(works: Sequence[Work] = WORKS) -> bool:
-    """Holds every plan of every usable backend to the reference. True if all of them agree."""
+    """Holds every plan to the reference. True if some backend is usable, and all plans agree."""
     _describe_machine()
-    failures = 0
-    for name in filter(_is_usable, COMPILED):
+    failures, usable = 0, list(filter(_is_usable, COMPILED))
+    if not usable:
+        print("No fused backend can run here, so lateops will use its slow reference.")
+        return False
+    for name in usable:
         for work in works:
             for job in work.jobs(work.outline(torch.device("cpu") if name == "cpu" else _gpu())):
                 for plan, fault in _faults(name, job):

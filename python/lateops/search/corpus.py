@@ -134,7 +134,7 @@ class Corpus:
         """The corpus that `save` wrote. Later changes stay in memory, and never reach the file.
 
         Args:
-            path: The file. On the CPU it is mapped, so it may be larger than memory.
+            path: The file. On the CPU it is mapped, except on Windows, so it may exceed memory.
             device, verify, progress: As for `open`.
 
         Returns:

@@ -1,6 +1,7 @@
 """A corpus as one file, in format version 2 or 1. docs/corpus.md describes both."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -68,7 +69,10 @@ def write(file: IO[bytes], state: State) -> None:
 
 
 def load(path: Path, verify: bool) -> State:
-    return read_mapped(MappedFile.open(path), verify)
+    file = MappedFile.open(path)
+    state = read_mapped(file, verify)
+    # Windows cannot replace a mapped file, so a later `save` to this path would fail.
+    return read(Contents(bytes(file.data))) if os.name == "nt" else state
 
 
 def read_mapped(file: MappedFile, verify: bool) -> State:
