@@ -85,6 +85,12 @@ def test_typical_work_assembles_without_spills_or_atomics(offline, full, target,
     assert_assembles(offline, target, work)
 
 
+def test_a_mask_sends_no_rows_through_registers(offline):
+    """Each change of their layout would take barriers, beyond the pipeline's two."""
+    (kernel,) = offline("assembled", "sm_80", Cell("cosines", 128))
+    assert kernel.main_loop.barriers == 2 and kernel.stack <= STACK_BYTES
+
+
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_the_search_kernels_assemble(offline, target):
     kernels = offline("search_kernels", target)

@@ -79,7 +79,10 @@ def are_real(
     side: SideArguments, token: tl.tensor, positions: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     if side.mask is not None:
-        inside = inside & (tl.load(side.mask + token + positions, inside, 0) != 0)
+        mask = tl.load(side.mask + token + positions, inside, 0)
+        # Triton lays out any operand that stems from a load of bytes as if it were int8, which
+        # sends the other operand through registers. It does not look past this idle reduction.
+        inside = inside & (tl.sum(tl.expand_dims(mask, -1), -1) != 0)
     return inside
 
 

@@ -1,4 +1,4 @@
-"""The slopes of K-NRM's soft counts, unrolled over the kernels.
+"""The slopes of K-NRM's soft counts.
 
 With z = (s - mu) / sigma, a kernel's slope is -exp(-z^2 / 2) z / sigma. Those that form a ladder
 share their exponentials, unless mu or sigma is learned.
@@ -21,14 +21,13 @@ MOST_UNROLLED = tl.constexpr(16)  # more kernels take a loop, which compiles far
 class Kernels(NamedTuple):
     mu: Any
     sigma: Any
-    ladder: Any
+    ladder: Any  # empty where the kernels are taken in a loop
 
 
 @triton.jit
 def prepare(settings: Settings, LEARNS: tl.constexpr, CONST: tl.constexpr) -> Kernels:
-    ladder = find_ladder(settings, CONST)
-    if LEARNS:
-        ladder = Ladder(ladder.centre, 0.0, ladder.steepness)
+    # The sums for mu and sigma leave no registers for each kernel's upstream gradients.
+    ladder = () if LEARNS or CONST.width > MOST_UNROLLED else find_ladder(settings, CONST)
     return Kernels(settings.mu, settings.sigma, ladder)
 
 
@@ -38,11 +37,11 @@ def open_rows(
 ) -> tl.tuple:
     """The rows' upstream gradient for each kernel. A rung's includes its height's last factor.
 
-    For too many kernels to unroll, it is where that lies, and which rows have one.
+    For kernels that are taken in a loop, it is where that lies, and which rows have one.
     """
     own = saved.upstream + entries * CONST.width
-    upstream = () if CONST.width <= MOST_UNROLLED else (own, real)
-    for k in tl.static_range(CONST.width if CONST.width <= MOST_UNROLLED else 0):
+    upstream = () if len(kernels.ladder) > 0 else (own, real)
+    for k in tl.static_range(CONST.width if len(kernels.ladder) > 0 else 0):
         gradient = tl.load(own + k, real, 0.0)
         if may_climb(CONST) and k > 0:
             offset = kernels.ladder.step * (k - CONST.width // 2)
@@ -115,9 +114,9 @@ def _add_kernel(
     z = (s - tl.load(kernels.mu + k)) * (inverse * Z_UNIT)
     pull = tl.exp2(-(z * z)) * z * (upstream * (inverse * (1 / Z_UNIT)))[:, None]
     if len(parameters) > 0:  # warps split the columns, so a sum over the rows needs no barrier
-        pull = tl.where(d_real[None, :], pull, 0.0)
-        by_mu = _add_at(parameters[0], k, tl.sum(pull, 0))
-        parameters = by_mu, _add_at(parameters[1], k, tl.sum(pull * z, 0) * (1 / Z_UNIT))
+        by_mu = tl.where(d_real, tl.sum(pull, 0), 0.0)
+        by_sigma = tl.where(d_real, tl.sum(pull * z, 0) * (1 / Z_UNIT), 0.0)
+        parameters = _add_at(parameters[0], k, by_mu), _add_at(parameters[1], k, by_sigma)
     return found - pull, parameters
 
 
@@ -131,11 +130,11 @@ def slopes(
     CONST: tl.constexpr,
 ) -> tl.tuple:
     found = tl.zeros_like(s)
-    if CONST.width > MOST_UNROLLED:
+    if len(kernels.ladder) == 0:
         for k in range(CONST.width):
             gradient = tl.load(upstream[0] + k, upstream[1], 0.0)
             found, parameters = _add_kernel(found, parameters, gradient, s, d_real, kernels, k)
-    elif len(parameters) > 0 or not may_climb(CONST):
+    elif not may_climb(CONST):
         for k in tl.static_range(CONST.width):
             found, parameters = _add_kernel(found, parameters, upstream[k], s, d_real, kernels, k)
     else:

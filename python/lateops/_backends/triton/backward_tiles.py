@@ -51,9 +51,10 @@ def gather_of(variant: Variant) -> Gather:
 
 
 def _is_light(variant: Variant) -> bool:
-    """Whether rows reach the tensor cores without passing through registers."""
+    """Whether no rows pass through registers, on their way to the tensor cores or afterwards."""
+    reloads_rows = variant.normalize or variant.d.weighted
     sides = (variant.q, variant.d)
-    return all(side.codec is BFLOAT16 and side.aligned for side in sides)
+    return not reloads_rows and all(side.codec is BFLOAT16 and side.aligned for side in sides)
 
 
 def _sparse_tile(variant: Variant) -> Tile:

@@ -145,6 +145,8 @@ def _tile(chip: Chip, variant: Variant, shape: Shape, resident: bool) -> Tile:
     # With 128 registers two programs of eight warps fit: one folds while the other multiplies.
     is_light = resident and variant.product is not FLOAT32 and not variant.d.has_centroids
     is_light = is_light and variant.width == 1 and _is_streamed(variant.d)
+    # Without warp groups, the operands of the norms' product need registers too.
+    is_light = is_light and (not variant.normalize or (chip.has_warp_groups and shape.rows >= 64))
     registers = 128 if is_light and room * shape.warps > 8 else 255
     return tile._replace(
         registers=registers if chip.capability else None,
