@@ -14,9 +14,8 @@ SUITE := $(QUICK_SUITE) $(patsubst %,tests/test_%.py,accuracy layouts search mem
 SMALL := -k "not test_large and not two_to_the_31 and not 65535"
 SMALL_SUITE := $(SUITE) tests/test_cpu_codecs.py tests/test_shortlist.py $(SMALL)
 
-.PHONY: test-compiled test-clang test-cross
-.PHONY: demo test test-suite test-triton test-sanitizers test-arm test-full test-hosts test-packaging \
-	test-gpu gpu-wheels bench lint fields format
+.PHONY: demo test test-suite test-triton test-compiled test-sanitizers test-arm test-clang test-cross \
+	test-windows test-full test-hosts test-packaging test-gpu gpu-wheels bench lint fields format
 
 demo: .venv/built
 	$(BIN)/python bench/demo.py
@@ -30,10 +29,11 @@ test-suite: .venv/built .venv/extras
 with_triton = PYTHONPATH=$(CURDIR)/.venv/triton-$(1) $(PYTEST)
 COMPILER_TESTS := $(patsubst %,tests/test_triton_%.py,compiles launches)
 KERNEL_TESTS := $(patsubst %,tests/test_triton_%.py,forward backward search)
+OTHER_TESTS := $(filter-out $(SUITE) $(COMPILER_TESTS) $(KERNEL_TESTS),$(wildcard tests/test_*.py))
 test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
 	$(call with_triton,3.6.0) -k triton $(SUITE) $(COMPILER_TESTS)
 	$(call with_triton,3.8.0) -k triton $(KERNEL_TESTS) $(COMPILER_TESTS)
-	$(call with_triton,3.9.0) -k triton $(QUICK_SUITE) tests/test_properties.py $(COMPILER_TESTS)
+	$(call with_triton,3.9.0) -k triton $(QUICK_SUITE) $(COMPILER_TESTS) $(OTHER_TESTS)
 
 # Runs the kernels as compiled for sm_90, on the CPU. ttsem reads the IR of Triton 3.8 only.
 COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled real_input triton_backward) \
@@ -57,10 +57,16 @@ test-clang: .venv/built .venv/extras
 	PYTHONPATH=$(CURDIR)/build/clang $(PYTEST) --backends=cpu $(CLANG_TESTS) $(SMALL)
 
 test-cross: .venv/extras .venv/ziglang
-	tests/cross.sh $(BIN)/python
+	tests/systems/cross.sh $(BIN)/python
+
+# Needs Debian's wine and wine64, and micromamba.
+WINDOWS_TESTS := $(patsubst %,tests/test_%.py,known_faults layouts stored_forms errors cpu_runtime \
+	repeats corpus corpus_model storage search shortlist approximate)
+test-windows: .venv/extras .venv/ziglang
+	tests/systems/wine.sh $(BIN)/python $(WINDOWS_TESTS) -k "not reference and not cuda and not triton"
 
 test-full:
-	$(MAKE) test test-arm test-clang test-cross test-hosts test-packaging PYTEST_FLAGS=--full
+	$(MAKE) test test-arm test-clang test-cross test-windows test-hosts test-packaging PYTEST_FLAGS=--full
 
 # PyLate pins torch 2.11 and sentence-transformers 5.3, so this is also the oldest torch's run.
 test-hosts: .venv-hosts/built

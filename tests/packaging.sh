@@ -15,7 +15,10 @@ check() {  # PYTHON WHAT: installs WHAT beside that Python's packages
   (cd site && "$1" -c "import lateops._cpu, os; assert lateops.__file__.startswith(os.getcwd())" && "$1" -m lateops check)
 }
 
-environment builder build auditwheel
+environment builder build auditwheel cibuildwheel
+for platform in linux macos windows; do  # which only shows that the configuration selects some wheels
+  builder/bin/cibuildwheel --print-build-identifiers --platform $platform "$root" | grep cp312
+done
 builder/bin/python -m build --outdir dist "$root" > build.log
 wheel=$(echo "$work"/dist/*.whl)
 # A wheel that needed any library beyond a manylinux system's would only get the tag "linux".

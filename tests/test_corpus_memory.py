@@ -52,9 +52,8 @@ def building_peak():
     batch, built = torch.randn(100, 128, 128), []
     Corpus(batch, precision="binary")
     batches = (batch + n % 2 for n in range(500))
-    return peak_bytes(lambda: built.append(Corpus(batches, precision="binary")), "cpu"), built[
-        0
-    ].nbytes
+    peak = peak_bytes(lambda: built.append(Corpus(batches, precision="binary")), "cpu")
+    return peak, built[0].nbytes
 
 
 def test_building_does_not_fragment_the_heap(apart):

@@ -1,5 +1,6 @@
 """Two real gloo processes on loopback give what one process gives."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -195,4 +196,6 @@ if __name__ == "__main__":
     check_ddp(own_rank)
     check_own_ids(own_rank)
     check_approximate_shards(own_rank)
+    # DDP's reducer holds the group. Left until Python ends, its threads can abort the process.
+    gc.collect()
     dist.destroy_process_group()

@@ -1,17 +1,16 @@
 #!/usr/bin/env bash
-# Compiles the CPU kernels for macOS and Windows, with Zig's Clang. Nothing runs them there.
+# Compiles and links the CPU module for macOS, and compiles its kernels for Windows.
 # Usage: cross.sh PYTHON, where that Python has the ziglang package.
 set -euo pipefail
 python=$1
+. tests/systems/zig.sh
 
-compile() {  # ZIG_TARGET SYSTEM PROCESSOR
-  # Unoptimised, which is quicker. Without -c, the probe of CMake would make Zig build libc++.
-  cmake -GNinja -S tests/arm -B "build/tests/$1" --log-level=ERROR -DKERNEL_OPTIMIZATION="-O0;-g0" \
-    -DCMAKE_CXX_COMPILER="$python;-m;ziglang;c++;-target;$1" -DCMAKE_CXX_FLAGS="-c -fno-sanitize=undefined" \
-    -DCMAKE_SYSTEM_NAME="$2" -DCMAKE_SYSTEM_PROCESSOR="$3" -DCMAKE_CXX_SCAN_FOR_MODULES=OFF \
-    -DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY
-  cmake --build "build/tests/$1" --target cpu_kernels
-}
+unoptimised=-DKERNEL_OPTIMIZATION="-O0;-g0"  # since nothing runs these builds
+headers=$("$python" -c "import sysconfig; print(sysconfig.get_path('include'))")
 
-compile aarch64-macos Darwin arm64
-compile x86_64-windows-gnu Windows AMD64
+# Zig does not know -bundle, so the module is linked as a shared library.
+cross_build build/tests/macos _cpu aarch64-macos Darwin arm64 "$unoptimised" \
+  -DPython_INCLUDE_DIR="$headers" -DCMAKE_MODULE_LINKER_FLAGS=-shared
+# The module needs a Python for Windows: see wine.sh. With -c, CMake's probes do not make Zig build libc++.
+cross_build build/tests/windows cpu_kernels x86_64-windows-gnu Windows AMD64 "$unoptimised" -S tests/arm \
+  -DCMAKE_CXX_FLAGS="-c -fno-sanitize=undefined" -DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY
