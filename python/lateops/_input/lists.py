@@ -1,12 +1,12 @@
-"""A list of `[length, W]` items as a table. Lists are long, so each check is one tight pass."""
+"""A list of `[length, W]` items as a table."""
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lateops._core.codecs import FLOAT8, OF_DTYPE, product_of
 from lateops._core.door import SURELY_ALLOCATED, has_memory
@@ -16,41 +16,63 @@ from lateops._core.tracing import is_plain_eager
 from lateops._input.arguments import as_tokens
 
 
+class _Alike(NamedTuple):
+    """Items that differ only in where they start and how long they are."""
+
+    lengths: list[int]
+    addresses: list[int]
+    row_stride: int  # in bytes
+
+
 def read_list(name: str, value: Sequence[Any]) -> TableRows | None:
     """None if it has no item that tells W."""
-    items, eager = list(value), is_plain_eager()
-    addresses = _addresses_if_plain(items) if eager else None
-    if addresses is None:
+    items = list(value)
+    alike = _as_alike(items)
+    if alike is None:
         items = _admitted(name, items)
-    if not items or (items[0].shape == (0,) and not any(map(Tensor.numel, items))):
-        return None
-    lengths, dtypes = _lengths(name, items), set(map(attrgetter("dtype"), items))
-    _require_one_device(name, items)
-    if dtypes == {FLOAT8.dtype}:  # which gets no gradients
+        if not items or (items[0].shape == (0,) and not any(map(Tensor.numel, items))):
+            return None
+        alike = _as_alike(items)
+    if alike is None:
+        lengths, dtype = _lengths(name, items), reduce(_promoted, {item.dtype for item in items})
+        _require_one_device(name, items)
+    else:
+        lengths, dtype = alike.lengths, items[0].dtype
+    if dtype is FLOAT8.dtype:  # which gets no gradients
         items = [item.detach() for item in items]
-    like = items[0].new_empty(0, items[0].shape[1], dtype=reduce(_promoted, dtypes))
-    row_stride = _row_stride(items, like) if eager and like.is_cpu and len(dtypes) == 1 else None
-    if row_stride is not None and addresses is None:
-        addresses = list(map(Tensor.data_ptr, items))
-    offsets = offsets_of(lengths)
-    table = None if row_stride is None or addresses is None else as_int64(addresses)
-    return TableRows(
-        items, offsets, len(items), max(lengths), sum(lengths), like, table, row_stride or 0
-    )
+    like = items[0].new_empty(0, items[0].shape[1], dtype=dtype)
+    addresses, row_stride = None, 0
+    if alike is not None and like.is_cpu:
+        addresses, row_stride = as_int64(alike.addresses), alike.row_stride
+    offsets, longest = offsets_of(lengths), max(lengths)
+    return TableRows(items, offsets, len(items), longest, sum(lengths), like, addresses, row_stride)
 
 
-def _addresses_if_plain(items: list[Any]) -> list[int] | None:
-    """None if any item must be looked at by the door."""
-    if set(map(type, items)) != {Tensor} or any(map(Tensor.is_neg, items)):
+def _as_alike(items: list[Any]) -> _Alike | None:
+    """None if the items are not alike, or if the door must look at one.
+
+    The tensors of a long list lie far apart in memory, so each is visited once.
+    """
+    if not is_plain_eager() or not items or set(map(type, items)) - {Tensor, Parameter}:
         return None
+    lengths, addresses, first = [], [], items[0]
+    dtype, device = first.dtype, first.get_device()
     try:
-        addresses = list(map(Tensor.data_ptr, items))
-    except RuntimeError:  # one is sparse, or has no storage
+        _, columns = first.shape
+        strides = (columns, 1) if first.is_contiguous() else first.stride()
+        for item in items:
+            length, own_columns = item.shape
+            address = item.data_ptr()
+            if own_columns != columns or item.dtype is not dtype or item.get_device() != device:
+                return None
+            is_allocated = address > SURELY_ALLOCATED or has_memory(item, address)
+            if length and (item.stride() != strides or item.is_neg() or not is_allocated):
+                return None
+            lengths.append(length)
+            addresses.append(address)
+    except (ValueError, RuntimeError):  # an item is not a matrix, or is sparse, or has no storage
         return None
-    if min(addresses) > SURELY_ALLOCATED:
-        return addresses
-    without = (item for item, at in zip(items, addresses, strict=True) if not has_memory(item, at))
-    return None if any(map(Tensor.numel, without)) else addresses
+    return _Alike(lengths, addresses, strides[0] * dtype.itemsize) if strides[1] == 1 else None
 
 
 def _admitted(name: str, items: list[Any]) -> list[Tensor]:
@@ -64,36 +86,21 @@ def _admitted(name: str, items: list[Any]) -> list[Tensor]:
 
 
 def _lengths(name: str, items: list[Tensor]) -> list[int]:
-    wanted = items[0].shape[1:] if items[0].ndim == 2 else None
-    columns = wanted[0] if wanted else None
-    # No shape is kept: thousands of them would set the garbage collector off.
-    lengths = [s[0] for t in items if len(s := t.shape) == 2 and s[1] == columns]
-    if len(lengths) < len(items):
-        n = next(n for n, t in enumerate(items) if t.shape[1:] != wanted)
-        raise ValueError(
-            f"every item of {name} must have shape [length, D] with one D, got "
-            f"{list(items[0].shape)} first and {list(items[n].shape)} at index {n}"
-        )
-    return lengths
+    for n, item in enumerate(items):
+        if item.ndim != 2 or item.shape[1] != items[0].shape[1]:
+            raise ValueError(
+                f"every item of {name} must have shape [length, D] with one D, got "
+                f"{list(items[0].shape)} first and {list(item.shape)} at index {n}"
+            )
+    return [item.shape[0] for item in items]
 
 
 def _require_one_device(name: str, items: list[Tensor]) -> None:
-    if not all(map(attrgetter("is_cpu"), items)):
-        devices = set(map(attrgetter("device"), items))
-        if len(devices) > 1:
-            raise ValueError(f"{name} must be on one device, got {sorted(map(str, devices))}")
+    if len(devices := {item.device for item in items}) > 1:
+        raise ValueError(f"{name} must be on one device, got {sorted(map(str, devices))}")
 
 
 def _promoted(one: torch.dtype, other: torch.dtype) -> torch.dtype:
     if one in OF_DTYPE and other in OF_DTYPE:
         return product_of(OF_DTYPE[one], OF_DTYPE[other], False).dtype
     raise TypeError(f"a list's items cannot mix {one} and {other}")
-
-
-def _row_stride(items: list[Tensor], like: Tensor) -> int | None:
-    """In bytes, if all items have the same, and a last stride of 1."""
-    if all(map(Tensor.is_contiguous, items)):
-        return like.shape[1] * like.itemsize
-    strides = {item.stride() for item in items if item.numel()}
-    row_stride, last_stride = strides.pop()
-    return row_stride * like.itemsize if last_stride == 1 and not strides else None
