@@ -19,7 +19,7 @@ from lateops.search.coding.sketches import largest_of, owners_of, sketched
 from lateops.search.coding.tables import Encoding, Tables
 from lateops.search.sides import even_ranges
 
-PIECE_ELEMENTS = 1 << 22  # at a time, which bounds the temporaries
+PIECE_ELEMENTS = 1 << 20  # at a time, which bounds the temporaries; more on a GPU
 WAITING_ELEMENTS = 80 << 20  # are gathered before centroids are chosen for them
 
 
@@ -53,7 +53,8 @@ def _pieces(sides: Iterable[Side], dim: int) -> Iterator[Side]:
         lengths = np.full(rows.count, rows.length)
         if rows.offsets is not None:
             lengths = rows.offsets.diff().cpu().numpy()
-        for begin, end in even_ranges(lengths, PIECE_ELEMENTS // dim):
+        elements = PIECE_ELEMENTS if rows.like.is_cpu else 4 * PIECE_ELEMENTS
+        for begin, end in even_ranges(lengths, elements // dim):
             piece = _as_floats(compacted(sliced(side, begin, end)), dim)
             _check_finite(piece, first + begin)
             yield piece

@@ -23,6 +23,7 @@ from lateops.search.store.state import State
 
 CPU = torch.device("cpu")
 _OWN_PAGES_BYTES = 1 << 16
+_TRIM_BYTES = 16 << 20
 
 
 def trim_heap() -> None:
@@ -94,6 +95,10 @@ class Store:
         size = dtype.itemsize * math.prod(shape)
         if self.device != CPU or size < _OWN_PAGES_BYTES:
             return torch.empty(shape, dtype=dtype, device=self.device)
+        if (
+            size >= _TRIM_BYTES
+        ):  # so that a large copy and the heap's holes are not resident at once
+            trim_heap()
         # On the heap it would pin the holes that temporaries leave, and stay resident once freed.
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         return torch.frombuffer(pages, dtype=dtype).view(shape)
