@@ -124,9 +124,9 @@ def untuned(args: argparse.Namespace, data: Embedded) -> Rows:
         return [lateops.Corpus(data.documents, precision=p) for p in ("exact", "4bit")]
 
     corpora = built(data)
-    for k in (1, 10, 100, 1000):
+    for k in (1, 100, 1000):
         yield compare(f"k = {k:,}", data, corpora, k)
-    for batch in (8, len(data.queries)):
+    for batch in (8, 32):
         yield compare(f"batches of {batch}", data, corpora, batch=batch)
     if "avx2" in cpu.INSTRUCTION_SETS:
         with mock.patch.object(cpu, "instruction_set", "avx2"):

@@ -27,6 +27,7 @@ SECTIONS = {
     "other-hosts": "Through PyLate and colpali-engine",
 }
 NOTES = {
+    "cpu-updates": "The documents are random tokens.",
     "approximate-peers": "[Search](search.md#which-precision-to-pick) has this run's rows for "
     "lateops's default settings.",
     "approximate-million": 'Speed is a multiple of that of `"int8"`.',

@@ -51,7 +51,7 @@ def filters(count: int) -> Rows:
         calls: dict[str, Call] = {f"exclude 10 {kind} ids": partial(search, exclude=ids[:10])}
         for form, allowed in forms.items():
             calls[f"include half, {kind} {form}"] = partial(search, include=allowed)
-        yield from raced(calls, f"all {count:,}", search, "1.15x")
+        yield from raced(calls, f"all {count:,}, with {kind} ids", search, "1.15x")
 
     single, halved = Corpus(d), Corpus(d.half())
     for work, k, exclude in [("exclude 10", K, half[:10]), ("k = 1,000", 1000, None)]:
@@ -96,7 +96,7 @@ def updates(corpora: list[Corpus], label: str, name: Callable[[int], Any], repea
 def measure(scale: float, folder: Path) -> Rows:
     torch.manual_seed(0)
     random.seed(0)
-    yield from filters(int(11_429 * scale))
+    yield from filters(int(10_000 * scale))
     yield from long_document(int(20_000 * scale))
     batch = tokens(int(10_000 * scale), 8)
     for kind, name in NAMES.items():
