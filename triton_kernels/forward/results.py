@@ -113,8 +113,13 @@ def store_scores(
     is_member = (members < size(pairing.queries_per_tile)) & (queries < size(q.items))
     scores = tl.zeros([results.shape[0], DOCUMENTS], tl.float32)
     for granule in range(granules):
-        own = tl.where(is_member, members * granules + granule, 0) * CONST.padded_width + ks
-        scores += tl.gather(sums, tl.broadcast_to(own[:, None], scores.shape), 0)
+        if CONST.most_queries == 1:  # a gather would take registers for its addresses
+            by_granule = tl.reshape(sums, [CONST.rows // GRANULE, CONST.padded_width, DOCUMENTS])
+            is_own = tl.arange(0, CONST.rows // GRANULE)[:, None, None] == granule
+            scores += tl.sum(tl.where(is_own, by_granule, 0.0), 0)
+        else:
+            own = tl.where(is_member, members * granules + granule, 0) * CONST.padded_width + ks
+            scores += tl.gather(sums, tl.broadcast_to(own[:, None], scores.shape), 0)
 
     if not fold.scores_empty_documents:
         empty_score = tl.where(chunk == 0, settings.empty_score, 0.0)
