@@ -95,9 +95,7 @@ class Store:
         size = dtype.itemsize * math.prod(shape)
         if self.device != CPU or size < _OWN_PAGES_BYTES:
             return torch.empty(shape, dtype=dtype, device=self.device)
-        if (
-            size >= _TRIM_BYTES
-        ):  # so that a large copy and the heap's holes are not resident at once
+        if size >= _TRIM_BYTES:  # or the heap's holes would be resident beside a large copy
             trim_heap()
         # On the heap it would pin the holes that temporaries leave, and stay resident once freed.
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
