@@ -29,7 +29,8 @@ SECTIONS = {
 NOTES = {
     "cpu-updates": "The documents are random tokens.",
     "approximate-peers": "[Search](search.md#which-precision-to-pick) has this run's rows for "
-    "lateops's default settings.",
+    "lateops's default settings. The peers' indexes are built once and kept, so their build times "
+    "can be from an earlier run.",
     "approximate-million": 'Speed is a multiple of that of `"int8"`.',
     "approximate-signed": 'Speed is a multiple of that of `"exact"`.',
     "approximate-untuned": "Speeds are multiples of that of `lateops.topk`.",
