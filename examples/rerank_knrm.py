@@ -178,7 +178,8 @@ def main() -> None:
     if len(data.queries) < FOLDS:
         parser.error(f"the folder needs at least {FOLDS} judged queries")
     print(
-        "| Ranker | nDCG@10 | ms per step | In plain torch | Loss gap, same weights | Loss gap, own weights |"
+        "| Ranker | nDCG@10 | ms per step | In plain torch "
+        "| Loss gap, same weights | Loss gap, own weights |"
     )
     print(f"| BM25 | {data.ndcg(torch.arange(len(data.queries)), data.bm25):.3f} | | | | |")
     for name in RANKERS:
