@@ -43,6 +43,20 @@ def test_a_repeat_launches_what_triton_itself_would(launching):
     assert repeated == (False,) * len(changes) + (True,) * len(changes)
 
 
+def test_a_repeated_backward_pass_does_so_too(launching):
+    changes = [
+        {},
+        {"d_length": 40},
+        {"op": "token_scores", "weighted": False},
+        {"op": "signed_maxsim", "pairing": "candidates", "normalize": True},
+        {"op": "kernel_pool"},
+    ]
+    cases = [replace(BASE, seed=seed, **change) for seed in (0, 1) for change in changes]
+    repeated, found, expected = zip(*launching("backward_launches", cases), strict=True)
+    assert found == expected and all(len(launches) > 1 for launches in found)
+    assert repeated == (False,) * len(changes) + (True,) * len(changes)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_replayed_call_does_so_too(launching, masked):
     described, found, expected = launching("replayed_launches", masked)

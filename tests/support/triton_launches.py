@@ -18,7 +18,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
 import lateops._backends.triton
-from lateops._backends.triton import forward_pass, launch, relaunch
+from lateops._backends.triton import backward_pass, forward_pass, launch, relaunch
 from lateops._backends.triton.tiles import Chip
 from lateops._core.folds import MAX
 from lateops._core.problem import Results
@@ -85,6 +85,46 @@ def forward_launches(cases):
         for case in cases:
             run_case(case, False)
     return found
+
+
+def backward_launches(cases):
+    """For each backward call: whether it was a repeat, its launches, and Triton's own for it."""
+    driver, backward, found = _driver(), lateops._backends.triton.backward, []
+
+    def launches(*arguments):
+        """Both ways get the same scratch, so that every address can be compared."""
+        driver.launches.clear()
+        with _SameMemory(memory):
+            return backward(*arguments), list(driver.launches)
+
+    def both_ways(*arguments):
+        memory.clear()
+        with mock.patch.object(backward_pass, "prepare", wraps=launch.prepare) as planner:
+            gradients, own = launches(*arguments)
+        with mock.patch.object(relaunch, "_shape_of", return_value=relaunch.Shape()):
+            found.append((not planner.called, own, launches(*arguments)[1]))
+        return gradients
+
+    memory = []
+    with mock.patch.object(lateops._backends.triton, "backward", both_ways):
+        for case in cases:
+            run_case(case, True)
+    return found
+
+
+class _SameMemory(torch.overrides.TorchFunctionMode):
+    """The nth function that allocates gives what it gave the first time."""
+
+    ALLOCATING = ("new_empty", "new_zeros", "sort", "searchsorted")
+
+    def __init__(self, memory):
+        self.memory, self.earlier = memory, iter(list(memory))
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        made = function(*arguments, **options or {})
+        if function.__name__ in self.ALLOCATING:
+            self.memory.append(made := next(self.earlier, made))
+        return made
 
 
 def replayed_launches(masked):

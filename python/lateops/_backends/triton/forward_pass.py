@@ -1,18 +1,24 @@
 """Launches the forward kernel."""
 
+from typing import Any
+
 import torch
 
 from lateops._backends.triton import relaunch
-from lateops._backends.triton.launch import chip_of, prepare
+from lateops._backends.triton.launch import Launch, chip_of, prepare
+from lateops._backends.triton.relaunch import Kernels, Repeat
 from lateops._backends.triton.tiles import Tile, forward_tiles
 from lateops._backends.triton.variants import Variant, variant_of
+from lateops._core import passes
 from lateops._core.codecs import FLOAT32
-from lateops._core.passes import Launch
 from lateops._core.problem import Problem, Results
 from lateops.triton_kernels.forward.folds import FOLDS, WITH_WINNERS
+from lateops.triton_kernels.forward.folds.policy import Fold
 from lateops.triton_kernels.forward.kernel import forward_kernel
 from lateops.triton_kernels.forward.results import GRANULE, Outputs
 from lateops.triton_kernels.forward.schedule import DOCUMENTS
+
+STEP = "forward"
 
 
 class Call:
@@ -32,54 +38,46 @@ class Call:
 
     def run(self, tile: Tile | None = None, multiprocessors: int | None = None) -> None:
         """Fills the results, by default with the first of the tiles."""
-        with torch.cuda.device(self._problem.q.values.get_device()):
+        problem, variant, at = self._problem, self.variant, self._addresses
+        with torch.cuda.device(problem.q.values.get_device()):
             if repeat := self._shape.repeats.get((tile, multiprocessors)):
-                repeat(self._addresses)
-            else:
-                self._launch(tile, multiprocessors)
+                self._start(repeat.kernels, repeat.launch(at), at.results)
+                return
+            chosen, kernels = tile or self.tiles()[0], Kernels()
+            limits = GRANULE.value, DOCUMENTS.value
+            launch = prepare(problem, variant, chosen, multiprocessors, *limits)
+            self._start(kernels, launch, Outputs(*self._results))
+        chip = chip_of(problem.q.values.device)
+        self._shape.remember((tile, multiprocessors), Repeat(kernels, launch, at), chip)
 
-    def launcher(self, tile: Tile | None) -> Launch | None:
+    def launcher(self, tile: Tile | None) -> passes.Launch | None:
         """None until it has run, and for float32, whose kernel follows torch's TF32 setting."""
-        repeat = self._shape.repeats.get((tile, None))
-        if repeat is None or self._problem.product is FLOAT32:
+        repeat, earlier = self._shape.repeats.get((tile, None)), self._addresses
+        if repeat is None or self._problem.product is FLOAT32 or repeat.launch(earlier).chunks > 1:
             return None
-        device, earlier = self._problem.q.values.get_device(), self._addresses
+        device, run, fold = self._problem.q.values.get_device(), repeat.kernels[STEP], self._fold
 
         def launch(addresses: list[int]) -> None:
+            at = earlier.moved(*addresses)
+            made = repeat.launch(at)
             with torch.cuda.device(device):
-                repeat(earlier.moved(*addresses))
+                run(made.q, made.d, made.pairing, fold, made.settings, at.results, made.constants)
 
         return launch
 
-    def _launch(self, tile: Tile | None, multiprocessors: int | None) -> None:
-        problem, results, variant = self._problem, self._results, self.variant
-        chip = chip_of(problem.q.values.device)
-        launch = prepare(
-            problem,
-            variant,
-            tile or self.tiles()[0],
-            multiprocessors,
-            GRANULE.value,
-            DOCUMENTS.value,
+    @property
+    def _fold(self) -> Fold:
+        variant = self.variant
+        return (WITH_WINNERS if variant.has_winners or variant.d.weighted else FOLDS)[variant.fold]
+
+    def _start(self, kernels: Kernels, launch: Launch, out: tuple[Any, ...]) -> None:
+        scores, by_chunk = self._results.scores, None
+        if scores is not None and launch.chunks > 1:
+            by_chunk = scores.new_empty(launch.chunks, *scores.shape)
+            out = Outputs(*out)._replace(scores=by_chunk)
+        arguments = (launch.q, launch.d, launch.pairing, self._fold, launch.settings, out)
+        kernels.start(
+            STEP, forward_kernel, (launch.programs,), *arguments, launch.constants, **launch.options
         )
-        out = Outputs(*results)
-        if out.scores is not None and launch.chunks > 1:
-            out = out._replace(scores=out.scores.new_empty(launch.chunks, *out.scores.shape))
-        fold = (WITH_WINNERS if variant.has_winners or variant.d.weighted else FOLDS)[variant.fold]
-        grid = (launch.programs, 1, 1)
-        compiled = forward_kernel[grid](
-            launch.q,
-            launch.d,
-            launch.pairing,
-            fold,
-            launch.settings,
-            out,
-            launch.constants,
-            **launch.options,
-        )
-        if out.scores is not results.scores:
-            torch.sum(out.scores, 0, out=results.scores)
-        # The interpreter compiles nothing, and for AMD Triton also specialises on a storage's size.
-        elif compiled is not None and chip.capability:
-            repeat = relaunch.Repeat(compiled[grid], launch, fold, self._addresses)
-            self._shape.repeats[tile, multiprocessors] = repeat
+        if by_chunk is not None:
+            torch.sum(by_chunk, 0, out=scores)

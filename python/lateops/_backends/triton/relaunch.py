@@ -1,9 +1,9 @@
-"""Repeats a forward launch, for a call that differs from an earlier one only in its addresses.
+"""Repeats a pass's launches, for a call that differs from an earlier one only in its addresses.
 
 Preparing the launch and Triton's own dispatch would take longer than a small kernel runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lateops._backends.triton.launch import Launch
-from lateops._backends.triton.tiles import Tile
-from lateops._backends.triton.variants import Variant, allows_tf32
+from lateops._backends.triton.tiles import Chip
+from lateops._backends.triton.variants import allows_tf32
 from lateops._core.codecs import NO_TABLES
 from lateops._core.problem import Problem, Results, Side
 
 REMEMBERED_SHAPES = 4096
 Pointers = tuple[int | None, ...]
+Grid = tuple[int, ...]
 
 
 class Addresses(NamedTuple):
@@ -40,33 +41,43 @@ class Addresses(NamedTuple):
         )
 
 
+class Kernels(dict[str, Callable[..., None]]):
+    """A pass's compiled kernels with their grids, by the names of its steps."""
+
+    def start(self, step: str, kernel: Any, grid: Grid, *arguments: Any, **options: Any) -> None:
+        if run := self.get(step):
+            run(*arguments)
+        elif (compiled := kernel[grid](*arguments, **options)) is not None:
+            self[step] = compiled[(*grid, 1, 1)[:3]]
+
+
 class Repeat:
-    """A compiled launch with all its arguments but the addresses. It holds no tensor."""
+    """A pass's kernels, and its launch without the addresses. It holds no tensor."""
 
-    def __init__(self, run: Callable[..., None], launch: Launch, fold: Any, at: Addresses) -> None:
-        self.run, self.fold, self.constants = run, fold, launch.constants
-        self.q, self.d = launch.q[len(at.q) :], launch.d[len(at.d) :]
-        self.pairing = launch.pairing[len(at.pairing) :]
-        self.settings = launch.settings[len(at.settings) :]
+    def __init__(self, kernels: Kernels, launch: Launch, at: Addresses) -> None:
+        self.kernels = kernels
+        self._q, self._d = launch.q[len(at.q) :], launch.d[len(at.d) :]
+        self._pairing = launch.pairing[len(at.pairing) :]
+        self._settings = launch.settings[len(at.settings) :]
+        self._rest = launch[Launch._fields.index("constants") :]
 
-    def __call__(self, at: Addresses) -> None:
-        self.run(
-            at.q + self.q,
-            at.d + self.d,
-            at.pairing + self.pairing,
-            self.fold,
-            at.settings + self.settings,
-            at.results,
-            self.constants,
-        )
+    def launch(self, at: Addresses) -> Launch:
+        """Its arguments are plain tuples, which are quicker to make."""
+        pairing, settings = at.pairing + self._pairing, at.settings + self._settings
+        return Launch._make((at.q + self._q, at.d + self._d, pairing, settings, *self._rest))
 
 
 @dataclass
 class Shape:
     """What is remembered of the calls that agree in everything but their addresses."""
 
-    variant: Variant | None = None
-    repeats: dict[tuple[Tile | None, int | None], Repeat] = field(default_factory=dict)
+    variant: Any = None
+    repeats: dict[Hashable, Repeat] = field(default_factory=dict)
+
+    def remember(self, way: Hashable, repeat: Repeat, chip: Chip) -> None:
+        # The interpreter compiles nothing, and for AMD Triton also specialises on a storage's size.
+        if repeat.kernels and chip.capability:
+            self.repeats[way] = repeat
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -91,7 +102,8 @@ def _side_facts(side: Side) -> tuple[object, ...]:
     return values.shape, values.stride(), rows.count, rows.length, side.codec
 
 
-def find(problem: Problem, results: Results) -> tuple[Shape, Addresses]:
+def find(problem: Problem, results: Results, *request: Hashable) -> tuple[Shape, Addresses]:
+    """`request` is whatever else decides the launches."""
     q, d, pairing, fold = problem.q, problem.d, problem.pairing, problem.fold
     at = Addresses(
         _side_pointers(q),
@@ -101,6 +113,7 @@ def find(problem: Problem, results: Results) -> tuple[Shape, Addresses]:
         pointers(*results),
     )
     shape = _shape_of(
+        request,
         _side_facts(q),
         _side_facts(d),
         (q.values.get_device(), pairing.listed, pairing.slots),
