@@ -3,6 +3,7 @@
 embed    encodes the folder, for a later `peers` in an environment that cannot
 peers    every precision beside fast-plaid and xtr-warp-rs, and the chart of them
 million  documents that are spliced from the folder's, built from a generator
+gpu      a spliced collection on the GPU, beside fast-plaid
 signed   Signed MaxSim on the negation task; the folder is that of a signed model
 untuned  other k, batches, pages, other D, AVX2 alone, and 50 documents
 """
@@ -85,6 +86,23 @@ def million(args: argparse.Namespace, data: Embedded) -> Rows:
             yield [f'"4bit", {name}', *cells, figure(corpus.nbytes / 1e6), *built]
 
 
+def gpu(args: argparse.Namespace, data: Embedded) -> Rows:
+    spliced = search_data.Spliced(data.documents, args.count or 58_000)
+    documents = lateops.pack([item for batch in spliced.batches() for item in batch])
+    queries = torch.stack(data.queries).to("cuda", torch.float16)
+    data = Embedded(list(queries), documents.to("cuda", torch.float16))
+    best = lateops.topk(queries, data.documents, K).ids.tolist()
+    contenders = [c for c in search_indexes.ours(data, ("exact", "4bit")) if c.setting == "defaults"]
+    if not args.without_peers:
+        contenders += search_indexes.fast_plaid(data, args.cache / "gpu")
+    searches = {n: contender.search for n, contender in enumerate(contenders)}
+    shares = [recall(ids_of(search(queries)), best) for search in searches.values()]
+    alone, together = milliseconds(searches, data.queries[::8]), milliseconds(searches, [queries])
+    for n, contender in enumerate(contenders):
+        cells = [figure(alone[n]), figure(together[n] / len(queries)), f"{shares[n]:.3f}"]
+        yield [contender.name, contender.setting, *cells, figure(contender.build_seconds)]
+
+
 def signed(args: argparse.Namespace, _: None) -> Rows:
     q, q_sign, d, signs, relevant = search_data.negation(
         args.folder, args.count or 10**5, args.cache
@@ -142,6 +160,7 @@ def untuned(args: argparse.Namespace, data: Embedded) -> Rows:
 PARTS: dict[str, tuple[Any, list[str]]] = {
     "peers": (peers, ["Index", "Setting", "ms", "Recall", "nDCG@10", "Bytes a token", "Build, s"]),
     "million": (million, ["Precision", "ms", "Speed", "Recall", "MB", "Build, s", "Peak, GB"]),
+    "gpu": (gpu, ["Index", "Setting", "ms", "ms a query in a batch", "Recall", "Build, s"]),
     "signed": (signed, ["Precision", "ms", "Speed", "nDCG@10", "Recall"]),
     "untuned": (untuned, ["Case", '"exact"', '"4bit"', "Its recall"]),
 }
@@ -195,7 +214,7 @@ def main() -> None:
             yield row
 
     path = args.json or ROOT / f"bench/results/approximate-{args.part}.json"
-    record.tabulate(header, kept(), "cpu", path)
+    record.tabulate(header, kept(), "cuda" if args.part == "gpu" else "cpu", path)
     if args.part == "peers":
         chart(rows, args.chart)
 

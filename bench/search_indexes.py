@@ -15,6 +15,7 @@ from torch import Tensor
 import lateops
 
 K = 10
+PRECISIONS = ("exact", "int8", "binary", "4bit", "2bit")
 SHORTLISTS = (16, 32, 64, 256)
 # n_full_scores and n_ivf_probe
 PLAID_SETTINGS = ((1024, 4), (256, 4), (384, 2), (256, 2), (256, 1), (128, 1))
@@ -24,7 +25,7 @@ WARP_PROBES = (8, 32, 128)
 class Contender(NamedTuple):
     name: str
     setting: str
-    search: Callable[[Tensor], list[tuple[int, float]]]  # one query's best K, with their scores
+    search: Callable[[Tensor], list[Any]]  # the best K with their scores, for one query or a batch
     nbytes: int
     build_seconds: float
 
@@ -35,8 +36,8 @@ def timed_build(documents: Any, **options: Any) -> tuple[lateops.Corpus, float]:
     return corpus, time.perf_counter() - start
 
 
-def ours(data: Embedded) -> Iterator[Contender]:
-    for precision in ("exact", "int8", "binary", "4bit", "2bit"):
+def ours(data: Embedded, precisions: tuple[str, ...] = PRECISIONS) -> Iterator[Contender]:
+    for precision in precisions:
         corpus, seconds = timed_build(data.documents, precision=precision)
         for size in (None, *SHORTLISTS) if precision in ("4bit", "2bit") else (None,):
             search = partial(corpus.search, k=K, shortlist=size)
@@ -58,8 +59,9 @@ def _built_once(folder: Path, build: Callable[[], Any]) -> tuple[int, float]:
     return size, seconds
 
 
-def _one_query(search: Any, **options: Any) -> Any:
-    return lambda query: search(query[None], top_k=K, show_progress=False, **options)[0]
+def _searching(search: Any, **options: Any) -> Any:
+    of_batch = partial(search, top_k=K, show_progress=False, **options)
+    return lambda q: of_batch(q) if q.ndim == 3 else of_batch(q[None])[0]
 
 
 def _named(options: dict[str, Any]) -> str:
@@ -70,11 +72,11 @@ def fast_plaid(data: Embedded, cache: Path) -> Iterator[Contender]:
     from fast_plaid.search import FastPlaid
 
     folder = cache / f"fast-plaid-{len(data.documents)}"
-    opened = partial(FastPlaid, str(folder), device="cpu")
+    opened = partial(FastPlaid, str(folder), device=str(data.documents.values.device))
     built = _built_once(folder, lambda: opened().create(data.items))
     index = opened()
     for options in [{}, *({"n_full_scores": n, "n_ivf_probe": p} for n, p in PLAID_SETTINGS)]:
-        yield Contender("fast-plaid", _named(options), _one_query(index.search, **options), *built)
+        yield Contender("fast-plaid", _named(options), _searching(index.search, **options), *built)
 
 
 def xtr_warp(data: Embedded, cache: Path) -> Iterator[Contender]:
@@ -85,4 +87,4 @@ def xtr_warp(data: Embedded, cache: Path) -> Iterator[Contender]:
     index = XTRWarp(str(folder)).load("cpu")
     wide = {"centroid_score_threshold": 0.0, "num_threads": torch.get_num_threads()}
     for options in [{}, *({"nprobe": probes, **wide} for probes in WARP_PROBES)]:
-        yield Contender("xtr-warp-rs", _named(options), _one_query(index.search, **options), *built)
+        yield Contender("xtr-warp-rs", _named(options), _searching(index.search, **options), *built)
