@@ -92,7 +92,9 @@ def gpu(args: argparse.Namespace, data: Embedded) -> Rows:
     queries = torch.stack(data.queries).to("cuda", torch.float16)
     data = Embedded(list(queries), documents.to("cuda", torch.float16))
     best = lateops.topk(queries, data.documents, K).ids.tolist()
-    contenders = [c for c in search_indexes.ours(data, ("exact", "4bit")) if c.setting == "defaults"]
+    contenders = [
+        c for c in search_indexes.ours(data, ("exact", "4bit")) if c.setting == "defaults"
+    ]
     if not args.without_peers:
         contenders += search_indexes.fast_plaid(data, args.cache / "gpu")
     searches = {n: contender.search for n, contender in enumerate(contenders)}

@@ -94,7 +94,7 @@ def test_a_mask_sends_no_rows_through_registers(offline):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_the_search_kernels_assemble(offline, target):
     kernels = offline("search_kernels", target)
-    assert len(kernels) == 4
+    assert len(kernels) == 5
     assert all(kernel.stack <= STACK_BYTES and not kernel.has_atomics for kernel in kernels)
 
 

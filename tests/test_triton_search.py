@@ -85,10 +85,10 @@ def test_ranking_puts_nan_first_and_ties_by_position(triton, k):
 def test_the_centroid_scan(triton, kinds):
     from lateops.search.query import triton_shortlist
 
-    _, *arguments = trials.centroid_scan(kinds, len(kinds) == 1, torch.device(triton.device))
     items = [triton.tokens(torch.randn(length, 16)) for length in (37, 0, 2)]
     q = read_side("q", items)[0].joined()
     q = attach("q", q, False, q.values[:, 0] > -1, q.values[:, 1])
+    _, *arguments = trials.centroid_scan(q, kinds, len(kinds) == 1)
     found = triton_shortlist.shortlist(q, *arguments)
     assert torch.equal(found, reference_shortlist(q, *arguments))
 

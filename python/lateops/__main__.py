@@ -65,7 +65,7 @@ def _search_faults(dim: int, device: torch.device) -> Iterator[tuple[str, str | 
     for signed in (False, True):
         for step, passes_trial in {
             "exact search": partial(triton_pruning.passes_trial, dim, signed, device),
-            "centroid scan": partial(triton_shortlist.passes_trial, signed, device),
+            "centroid scan": partial(triton_shortlist.passes_trial, dim, signed, device),
         }.items():
             yield f"{'signed ' * signed}{step}", fault_in(partial(verdict, passes_trial))
 

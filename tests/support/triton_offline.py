@@ -138,7 +138,7 @@ def search_kernels(target: str) -> list[Kernel]:
 
     def run():
         triton_pruning.passes_trial(128, True, CPU)
-        triton_shortlist.passes_trial(True, CPU)
+        triton_shortlist.passes_trial(128, True, CPU)
 
     with mock.patch.object(triton_pruning, "run"), mock.patch.object(triton_pruning, "_agree"):
         triton_pruning.run.return_value.scores = torch.empty(2, 600)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 LOWEST_KEY = tl.constexpr(-(1 << 63))
+TINY = tl.constexpr(2.0**-126)
 LAST_PLACE = tl.constexpr((1 << 32) - 1)
 
 
@@ -20,6 +21,18 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
         return triton.jit(function, do_not_specialize=varying)
 
     return jit
+
+
+@triton.jit
+def tokens_of(
+    query: tl.tensor, offsets: tl.tensor, length: tl.tensor, tokens: tl.tensor
+) -> tl.tuple:
+    """Its first token, and one past its last. Scoring gives NaN where offsets are out of range."""
+    first, end = query * length, (query + 1) * length
+    if offsets is not None:
+        first = tl.minimum(tl.maximum(tl.load(offsets + query), 0), tokens)
+        end = tl.minimum(tl.load(offsets + query + 1), tokens)
+    return first, end
 
 
 @triton.jit

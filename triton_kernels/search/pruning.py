@@ -8,10 +8,16 @@ import triton
 import triton.language as tl
 
 from lateops._core import limits
-from lateops.triton_kernels.search.common import LOWEST_KEY, kernel, key_of, place_of
+from lateops.triton_kernels.search.common import (
+    LOWEST_KEY,
+    TINY,
+    kernel,
+    key_of,
+    place_of,
+    tokens_of,
+)
 
 NORM_FLOOR = tl.constexpr(limits.NORM_FLOOR)
-TINY = tl.constexpr(2.0**-126)
 PER_BUCKET = tl.constexpr(4)
 MEMBERS = tl.constexpr(256)  # of a bucket, at a time
 RANKED, RIVALS = tl.constexpr(32), tl.constexpr(128)
@@ -43,10 +49,7 @@ def code_queries_kernel(
     UNDERFLOW: tl.constexpr,
 ) -> None:
     query, columns = tl.program_id(0).to(tl.int64), tl.arange(0, DEPTH)
-    first, end = query * length, (query + 1) * length
-    if offsets is not None:  # the scan gives NaN for those that are out of range
-        first = tl.minimum(tl.maximum(tl.load(offsets + query), 0), tokens)
-        end = tl.minimum(tl.load(offsets + query + 1), tokens)
+    first, end = tokens_of(query, offsets, length, tokens)
     of_error, of_length = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     for at in range(0, end - first, ROWS):
         token = first + at + tl.arange(0, ROWS)

@@ -19,7 +19,7 @@ from lateops._backends.triton.backward_tiles import (
 from lateops._backends.triton.launch import FUSED, Launch, ceil_div, chip_of, prepare
 from lateops._backends.triton.relaunch import Kernels, Repeat
 from lateops._backends.triton.tiles import Tile
-from lateops._backends.triton.variants import VECTOR_BYTES, Variant, variant_of
+from lateops._backends.triton.variants import Variant, on_boundary, variant_of
 from lateops._core.codecs import BFLOAT16
 from lateops._core.folds import Backward
 from lateops._core.problem import Gradients, Problem, Results, Side
@@ -56,8 +56,8 @@ class Call:
         self._problem, self._wanted = problem, Gradients(*map(bool, wanted))
         self._chip = chip_of(upstream.device)
         self._saved = Saved(
-            upstream=_on_boundary(upstream),
-            winners=None if saved.winners is None else _on_boundary(saved.winners),
+            upstream=on_boundary(upstream),
+            winners=None if saved.winners is None else on_boundary(saved.winners),
             per_token=PER_TOKEN[problem.per_token],
         )
         request = problem.per_token, self._wanted
@@ -215,8 +215,3 @@ class Call:
                 depth,
                 **FUSED,
             )
-
-
-def _on_boundary(tensor: Tensor) -> Tensor:
-    """Triton would compile other kernels for a tensor that starts elsewhere."""
-    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor

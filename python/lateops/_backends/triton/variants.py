@@ -61,6 +61,11 @@ def strides_of(values: Tensor) -> Strides:
     return Strides(group, group if is_one_item_a_group else item, row)
 
 
+def on_boundary(tensor: Tensor) -> Tensor:
+    """Triton would compile other kernels for a tensor that starts elsewhere."""
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+
+
 def _side_variant(side: Side) -> SideVariant:
     values, strides = side.values, strides_of(side.values)
     alignment = math.gcd(values.shape[-1], *strides, VECTOR_BYTES // values.itemsize)

@@ -23,9 +23,15 @@ def _random(device: torch.device, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
-def queries(like: Side) -> Side:
+def outline(dim: int, signed: bool, device: torch.device) -> Side:
+    """No queries at all, in float32."""
+    rows = PaddedRows(torch.empty(0, 0, dim, dtype=torch.float32, device=device), 0, 0)
+    return Side(rows, FLOAT32, None, rows.values if signed else None)
+
+
+def queries(like: Side, length: int = 9) -> Side:
     """Two queries with the dtype and layout of `like`, and its having a mask or weights."""
-    device, length = like.values.device, 9
+    device = like.values.device
     values = _random(device, 2, length, like.values.shape[-1]).to(like.values.dtype)
     rows: Any = PaddedRows(values, 2, length)
     if like.rows.offsets is not None:
@@ -43,15 +49,14 @@ def tables(encoding: Encoding, device: torch.device) -> Tables:
 
 
 def centroid_scan(
-    kinds: Iterable[tuple[bool, bool]], has_filter: bool, device: torch.device
+    like: Side, kinds: Iterable[tuple[bool, bool]], has_filter: bool
 ) -> tuple[Any, ...]:
     """Arguments for a shortlist, with sketches for each (has gains, has signs)."""
-    q = Side(PaddedRows(_random(device, 2, 40, 16), 2, 40), FLOAT32, None, _random(device, 2, 40))
-    runs = []
+    device, dim, runs = like.values.device, like.values.shape[-1], []
     for n, (has_gains, has_signs) in enumerate(kinds):
         noise = _random(device, 3, DOCUMENTS * LENGTH + n)[:, n:]
         ids, lengths = (noise[0] * 1e4).long() % CENTROIDS, 1 + noise[1].abs() * has_gains
         offsets = torch.arange(DOCUMENTS + 1, device=device) * LENGTH
         runs.append(sketched(offsets, ids, lengths, noise[2] if has_signs else None))
     allowed = _random(device, DOCUMENTS * len(runs)) > 0 if has_filter else None
-    return q, directions_of(_random(device, CENTROIDS, 16)), runs, allowed, 20
+    return queries(like, 40), directions_of(_random(device, CENTROIDS, dim)), runs, allowed, 20

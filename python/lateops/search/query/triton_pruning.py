@@ -7,12 +7,12 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from lateops._backends.plans import trusted
-from lateops._core.codecs import FLOAT32, INT8, CodecTables
+from lateops._core.codecs import INT8, CodecTables
 from lateops._core.dispatch import run
 from lateops._core.folds import CEILING, MAX
 from lateops._core.parts import sliced
 from lateops._core.problem import Problem, Side
-from lateops._core.rows import PaddedRows, with_values
+from lateops._core.rows import with_values
 from lateops.ops import EMPTY_SCORE
 from lateops.search.coding.tables import Encoding, Tables
 from lateops.search.query import scan, trials
@@ -138,8 +138,7 @@ def _coded(q: Side, tables: Tables) -> tuple[Side, Tensor]:
 
 def passes_trial(dim: int, signed: bool, device: torch.device) -> bool:
     """For `check`, with float32 queries."""
-    rows = PaddedRows(torch.empty(0, 0, dim, dtype=torch.float32, device=device), 0, 0)
-    q = Side(rows, FLOAT32, None, rows.values if signed else None)
+    q = trials.outline(dim, signed, device)
     arguments = _trial(Scorer(q, Encoding("exact", dim, signed), "triton"), not signed, signed)
     return _agree(_attempt(*arguments), _score_all(*arguments))
 

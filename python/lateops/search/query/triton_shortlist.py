@@ -1,15 +1,16 @@
 """The centroid scan in Triton. It never waits for the GPU."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lateops._backends.plans import trusted
-from lateops._core.parts import picked, sliced
+from lateops._backends.triton.variants import on_boundary
+from lateops._core.parts import sliced
 from lateops._core.problem import Side
-from lateops.search.coding.codes import Directions, to_int8
+from lateops.search.coding.codes import Directions
 from lateops.search.coding.sketches import (
     TOP_GAIN,
     TOP_LEVEL,
@@ -30,21 +31,24 @@ def shortlist(
 ) -> Tensor:
     """As `reference_shortlist`."""
     kinds = frozenset((run.gains is not None, run.signs is not None) for run in runs)
+    absent = [tensor is None for tensor in (allowed, q.rows.offsets, q.mask, q.weight)]
     with torch.cuda.device(q.values.get_device()):
         return trusted(
             "Triton's centroid scan",
             q.values.device,
-            (kinds, allowed is None),
+            (kinds, q.values.shape[-1], *absent),
             _shortlist,
             reference_shortlist,
-            lambda: trials.centroid_scan(kinds, allowed is not None, q.values.device),
+            lambda: trials.centroid_scan(q, kinds, allowed is not None),
             _agree,
         )(q, centroids, runs, allowed, size)
 
 
-def passes_trial(signed: bool, device: torch.device) -> bool:
+def passes_trial(dim: int, signed: bool, device: torch.device) -> bool:
     """For `check`."""
-    arguments = trials.centroid_scan([(signed, signed)], signed, device)
+    arguments = trials.centroid_scan(
+        trials.outline(dim, signed, device), [(signed, signed)], signed
+    )
     return _agree(_shortlist(*arguments), reference_shortlist(*arguments))
 
 
@@ -90,21 +94,26 @@ def _shortlist(
 
 def _table(q: Side, centroids: Directions) -> tuple[Tensor, Tensor]:
     """The levels `[Nq, chunks, K, LANES]` and weights `[Nq, chunks, LANES]` of the queries."""
-    if q.rows.offsets is not None:
-        q = picked(q, torch.arange(q.rows.count, device=q.values.device))[0]
-    counts = q.values.isfinite().all(-1)
-    counts = counts if q.mask is None else counts & q.mask
-    rows = q.values.where(counts[..., None], 0)
-    weights = counts if q.weight is None else q.weight.where(counts, 0)
-    if spare := -q.rows.length % LANES + LANES * (not q.rows.length):
-        rows, weights = pad(rows, (0, 0, 0, spare)), pad(weights, (0, spare))
-    codes, scales = to_int8(rows.unflatten(1, (-1, LANES)))
-    lengths = torch.linalg.vector_norm(codes := codes.float(), dim=-1)
-    weights = lengths * scales / TOP_LEVEL * weights.reshape(scales.shape)
-    # Codes are small integers, so the product is exact even in TF32, but autocast would round it.
-    with torch.autocast(rows.device.type, enabled=False):
-        products = centroids.codes.float() @ codes.mT
-    products.mul_(lengths.clamp(min=1).reciprocal()[:, :, None] * TOP_LEVEL).mul_(
-        centroids.scales[:, None]
+    count, chunks = len(centroids.scales), max(-(-q.rows.length // LANES), 1)
+    values, codes = on_boundary(q.values.contiguous()), on_boundary(centroids.codes.contiguous())
+    table = codes.new_empty(q.rows.count, chunks, count, LANES)
+    weights = values.new_empty(q.rows.count, chunks, LANES)
+    kernels.table_kernel[(q.rows.count * chunks * -(-count // kernels.CENTROIDS.value),)](
+        values,
+        q.rows.offsets,
+        None if q.mask is None else q.mask.view(torch.uint8),
+        q.weight,
+        math.prod(q.rows.token_shape),
+        q.rows.length,
+        codes,
+        centroids.scales,
+        chunks,
+        count,
+        table,
+        weights,
+        DIM=values.shape[-1],
+        TOP_LEVEL=TOP_LEVEL,
+        num_stages=1,
+        enable_fp_fusion=False,  # it would skip the roundings that the other backends make
     )
-    return products.round_().to(torch.int8).contiguous(), weights.contiguous()
+    return table, weights
