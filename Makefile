@@ -143,9 +143,8 @@ format: .venv/extras
 .venv/triton-%: | .venv/bin/python
 	$(BIN)/python $(PIP) --no-compile --no-deps --target $@ triton==$* "numpy<2.4"
 
-# It asks for Python 3.12, but runs on 3.11 too.
 .venv/ttsem-%: | .venv/bin/python
-	$(BIN)/python $(PIP) --no-compile --no-deps --ignore-requires-python --target $@ ttsem==$*
+	$(BIN)/python $(PIP) --no-compile --no-deps --target $@ ttsem==$*
 
 .venv-hosts/built: pyproject.toml $(NATIVE) $(shell find python triton_kernels -name '*.py') | .venv-hosts/bin/python
 	.venv-hosts/bin/python $(PIP) --no-compile torch==2.11.0 "numpy<2.4" pylate==1.6.0 colpali-engine --group test .

@@ -5,9 +5,9 @@ root=$PWD work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-environment() {  # NAME REQUIREMENT...
-  "$root/.venv/bin/python" -m venv "$1"
-  "$1/bin/pip" install --quiet --no-compile "${@:2}"
+environment() {  # PYTHON NAME REQUIREMENT...
+  "$1" -m venv "$2"
+  "$2/bin/pip" install --quiet --no-compile "${@:3}"
 }
 check() {  # PYTHON WHAT: installs WHAT beside that Python's packages
   rm -rf site
@@ -15,9 +15,9 @@ check() {  # PYTHON WHAT: installs WHAT beside that Python's packages
   (cd site && "$1" -c "import lateops._cpu, os; assert lateops.__file__.startswith(os.getcwd())" && "$1" -m lateops check)
 }
 
-environment builder build auditwheel cibuildwheel
+environment "$root/.venv/bin/python" builder build auditwheel cibuildwheel
 for platform in linux macos windows; do  # which only shows that the configuration selects some wheels
-  builder/bin/cibuildwheel --print-build-identifiers --platform $platform "$root" | grep cp312
+  builder/bin/cibuildwheel --print-build-identifiers --platform $platform "$root" | grep cp315
 done
 builder/bin/python -m build --outdir dist "$root" > build.log
 wheel=$(echo "$work"/dist/*.whl)
@@ -30,8 +30,10 @@ check "$root/.venv-hosts/bin/python" "$wheel"
 check "$root/.venv/bin/python" "$wheel"
 CUDACXX=none check "$root/.venv/bin/python" "git+file://$root"
 
-# pip must be able to find the CPU-only build of torch: see pytorch.org.
-environment cpu-only "torch==2.13.0+cpu" "$wheel"
-report=$(cpu-only/bin/python -m lateops check)
+# The latest Python, and then without Triton, as torch's CPU-only builds come.
+CUDACXX=none environment python3.15 latest dist/*.tar.gz pytest hypothesis pybind11
+(cd "$root" && "$work/latest/bin/pytest" -q --backends=cpu tests/test_{known_faults,layouts,torch,search}.py)
+latest/bin/pip uninstall --quiet --yes triton
+report=$(latest/bin/python -m lateops check)
 echo "$report"
 [[ $report == *"Triton is not installed"* ]]

@@ -6,14 +6,12 @@ Each is its namesake with `backend="reference"`.
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from lateops import ops, xtr
 
-Op = TypeVar("Op", bound=Callable[..., Any])
 
-
-def _in_plain_torch(op: Op) -> Op:
+def _in_plain_torch[Op: Callable[..., Any]](op: Op) -> Op:
     @wraps(op)
     def reference(*arguments: Any, backend: str = "reference", **options: Any) -> Any:
         return op(*arguments, **options, backend=backend)

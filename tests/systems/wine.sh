@@ -13,10 +13,10 @@ export WINEDLLOVERRIDES="winedbg.exe=d;ucrtbase,vcruntime140,vcruntime140_1,msvc
 
 if [[ ! -e $windows/ready ]]; then
   rm -rf "$windows"
-  micromamba create --quiet --yes --prefix "$windows" --platform win-64 --override-channels -c conda-forge python=3.11
+  micromamba create --quiet --yes --prefix "$windows" --platform win-64 --override-channels -c conda-forge python=3.14
   # pip would resolve dependencies for this system, so all of them are named.
   "$python" -m pip install --quiet --no-compile --no-deps --only-binary=:all: --target "$packages" \
-    --platform win_amd64 --python-version 3.11 torch==2.11.0 numpy safetensors tqdm filelock colorama \
+    --platform win_amd64 --python-version 3.14 torch==2.11.0 numpy safetensors tqdm filelock colorama \
     typing-extensions sympy "mpmath<1.4" networkx jinja2 markupsafe fsspec \
     pytest iniconfig pluggy packaging pygments hypothesis sortedcontainers pybind11
   "$python" -m ziglang c++ -target x86_64-windows-gnu -shared tests/systems/bcryptprimitives.cpp \
@@ -26,7 +26,7 @@ if [[ ! -e $windows/ready ]]; then
 fi
 
 cross_build build/tests/wine _cpu x86_64-windows-gnu Windows AMD64 -DPYTHON_MODULE_EXTENSION=.pyd \
-  -DPython_INCLUDE_DIR="$windows/include" -DPython_LIBRARY="$windows/libs/python311.lib"
+  -DPython_INCLUDE_DIR="$windows/include" -DPython_LIBRARY="$windows/libs/python314.lib"
 rm -rf "$packages/lateops"
 cp -r python/lateops "$packages"
 cp build/tests/wine/_cpu.pyd "$packages/lateops"

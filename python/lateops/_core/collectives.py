@@ -1,20 +1,18 @@
 """What ranks send one another. It works under any group, also one that has only NCCL."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-Shared = TypeVar("Shared")
 
 
 class _Failure(NamedTuple):
     message: str
 
 
-def share(make: Callable[[], Shared], group: Any) -> list[Shared]:
+def share[Shared](make: Callable[[], Shared], group: Any) -> list[Shared]:
     """What `make` gave on each rank. If it raised on one, all raise, and none is left waiting."""
     everyone: list[Any] = [None] * dist.get_world_size(group)
     try:

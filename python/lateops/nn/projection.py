@@ -1,13 +1,9 @@
 """Low-rank projections of queries and documents."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 
 from lateops.packed import Packed
-
-Rows = TypeVar("Rows", Tensor, Packed)
 
 
 class Projection(nn.Module):
@@ -41,7 +37,7 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(start.repeat(1 if shared else 2, 1, 1))
         self.query_centre, self.document_centre = (nn.Buffer(torch.zeros(dim)) for _ in range(2))
 
-    def queries(self, q: Rows) -> Rows:
+    def queries[Rows: (Tensor, Packed)](self, q: Rows) -> Rows:
         """Projects query rows `q`, `[..., dim]` or `Packed`, to `[..., rank]`.
 
         Example:
@@ -51,7 +47,7 @@ class Projection(nn.Module):
         """
         return _project(q, self.query_centre, self.weight[0])
 
-    def documents(self, d: Rows) -> Rows:
+    def documents[Rows: (Tensor, Packed)](self, d: Rows) -> Rows:
         """Projects document rows `d`, `[..., dim]` or `Packed`, to `[..., rank]`.
 
         Example:
@@ -62,7 +58,7 @@ class Projection(nn.Module):
         """
         return _project(d, self.document_centre, self.weight[-1])
 
-    def forward(self, q: Rows, d: Rows) -> tuple[Rows, Rows]:
+    def forward[Rows: (Tensor, Packed)](self, q: Rows, d: Rows) -> tuple[Rows, Rows]:
         """Projects both sides, and gives `queries(q)` and `documents(d)`.
 
         Example:
@@ -77,7 +73,7 @@ class Projection(nn.Module):
         return f"dim={self.weight.shape[2]}, rank={self.weight.shape[1]}, shared={self.shared}"
 
 
-def _project(rows: Rows, centre: Tensor, weight: Tensor) -> Rows:
+def _project[Rows: (Tensor, Packed)](rows: Rows, centre: Tensor, weight: Tensor) -> Rows:
     if isinstance(rows, Packed):
         return Packed(_project(rows.values, centre, weight), rows.offsets, rows.max_length)
     return nn.functional.linear(rows - centre, weight)
