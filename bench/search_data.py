@@ -10,6 +10,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import torch
 from beir_folder import read_collection
+from precision import fast_precision
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -63,7 +64,7 @@ def negation(model: Path, documents: int, cache: Path) -> Signed:
         from lateops.integrations.sentence_transformers import SignedMultiVectorEncoder
 
         encoder = SignedMultiVectorEncoder(str(model))
-        with torch.autocast("cpu", torch.bfloat16):
+        with fast_precision(encoder.device):
             asked = encoder.query_arguments(task.queries)
             held = encoder.document_arguments(
                 task.documents, batch_size=256, show_progress_bar=True

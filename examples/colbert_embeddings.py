@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from precision import fast_precision
 from safetensors.torch import load_file, save_file
 from sentence_transformers import MultiVectorEncoder
 from torch import Tensor
@@ -22,7 +23,7 @@ def embed(
     if not path.exists():
         encoder = MultiVectorEncoder(model)
         items = list(encoder.encode_query(queries, show_progress_bar=True))
-        with torch.autocast(encoder.device.type, torch.bfloat16):
+        with fast_precision(encoder.device):
             items += encoder.encode_document(documents, show_progress_bar=True)
         values = torch.cat([item.float().cpu() for item in items])
         cache.mkdir(parents=True, exist_ok=True)

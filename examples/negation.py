@@ -10,6 +10,7 @@ from typing import Any
 
 import negation_task
 import torch
+from precision import has_fast_bfloat16
 from datasets import Features, IterableDataset, Value
 from negation_task import Task, generate
 from ranking import ndcg_of_matrix
@@ -56,7 +57,7 @@ def train(signed: bool, seed: int, args: argparse.Namespace) -> MultiVectorEncod
             learning_rate=args.learning_rate,
             learning_rate_mapping={"sign_head": 2e-3} if signed else {},
             warmup_steps=0.05,
-            bf16=True,
+            bf16=has_fast_bfloat16(model.device),
             use_cpu=model.device.type == "cpu",
             logging_steps=100,
             save_strategy="no",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
+from precision import fast_precision
 from beir_folder import read_collection
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
@@ -106,7 +107,7 @@ def independent_pairs(texts: list[str], count: int, model: str) -> Tensor:
     encoder, sides = SentenceTransformer(model), []
     parts = (slice(QUERY_WORDS), slice(QUERY_WORDS, None))
     for part, prompt in zip(parts, PROMPTS.get(model, ("", "")), strict=True):
-        with torch.autocast(encoder.device.type, torch.bfloat16):
+        with fast_precision(encoder.device):
             side = [prompt + " ".join(words[part]) for words in chosen]
             sides.append(encoder.encode(side, convert_to_tensor=True).float().cpu())
     return torch.stack(sides)
