@@ -10,9 +10,9 @@ from typing import Any
 
 import negation_task
 import torch
-from precision import has_fast_bfloat16
 from datasets import Features, IterableDataset, Value
 from negation_task import Task, generate
+from precision import has_fast_bfloat16
 from ranking import ndcg_of_matrix
 from sentence_transformers import (
     MultiVectorEncoder,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
-from precision import fast_precision
 from beir_folder import read_collection
+from precision import fast_precision
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
