@@ -3,6 +3,7 @@
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -306,12 +307,17 @@ def test_eight_threads_at_once(two_threads):
             torch.testing.assert_close(found, expected)
 
 
-def test_data_loader_workers(two_threads):
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+def test_data_loader_workers(two_threads, start):
     torch.manual_seed(0)
     q, d = torch.randn(4, 32, 64), torch.randn(200, 50, 64)
     expected = lateops.maxsim(q, d)  # which starts the parent's threads before the fork
     loader = torch.utils.data.DataLoader(
-        list(q), num_workers=2, timeout=60, collate_fn=lambda batch: lateops.maxsim(batch, d)
+        list(q),
+        num_workers=2,
+        timeout=60,
+        collate_fn=partial(lateops.maxsim, d=d),
+        multiprocessing_context=start,
     )
     assert torch.equal(torch.cat(list(loader)), expected)
 

@@ -153,6 +153,6 @@ def test_kernel_config_reaches_model_similarity_silently(make_model, caplog):
     assert spy.call_count == 2
     loss_with("MultiVectorMultipleNegativesRankingLoss", None, None, model.train()).backward()
     model.eval()
-    assert not caplog.messages
+    assert not [text for text in caplog.messages if "randomly initialized" not in text]
     make_model(kernel_config=transformers.KernelConfig(inherit_mapping=False))
     assert "No kernel mapping" in caplog.text, "the warning would have gone unseen"

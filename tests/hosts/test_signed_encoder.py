@@ -264,15 +264,25 @@ def test_copies_of_embeddings_keep_their_signs(model):
         assert_close(ours.maxsim(q, copied), model.similarity(q, d))
 
 
+def test_a_deep_copy_of_many_embeddings_keeps_each_its_own(model):
+    kind = type(model.encode_query(QUERIES[0]))
+    items = [torch.full((2, 3), float(n)).as_subclass(kind) for n in range(200)]
+    assert [item.tolist()[0][0] for item in copy.deepcopy(items)] == list(range(200))
+
+
 def test_what_would_ignore_the_signs_raises(model):
     q, d = model.encode_query(QUERIES[0]), model.encode_document(DOCUMENTS[0])
     for call in (
         lambda: q @ d.T,
+        lambda: torch.bmm(q[None], d.T[None]).max(-1),
+        lambda: torch.bmm(q[None], d.T[None]).amax(-1),
         lambda: torch.einsum("id,jd->ij", q, d),
         lambda: scoring.xtr_scores(q[None], d[None, None]),
         lambda: ours.xtr_scores(q[None], d[None, None]),
         lambda: lateops.maxsim(q, [d]),
         lambda: lateops.Corpus([d]),
     ):
-        with pytest.raises((TypeError, ValueError), match="sign in the first column"):
+        with pytest.raises(
+            (TypeError, ValueError, AttributeError), match="sign in the first column"
+        ):
             call()

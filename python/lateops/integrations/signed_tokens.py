@@ -5,9 +5,10 @@ must travel inside its token's row. A row `(w, v)` stands for the token `v / |v|
 `w / |v|`. Normalising the row again changes neither, and truncating it keeps the sign's column.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -46,6 +47,8 @@ class SignedTokens(Tensor):
     ) -> Any:
         if func is torch.einsum and args[0] in _HOST_EQUATIONS:
             return _Similarities(args[1], args[2], pairwise=_HOST_EQUATIONS[args[0]])
+        if func is torch.bmm and len(args[0]) == 1:  # all pairs, from version 6.4 on
+            return _FlatSimilarities(args[0][0], args[1][0].T, pairwise=False)
         if func is torch.einsum or _multiplies_others(func, args):
             raise ValueError(f"A SignedTokens tensor {_ADVICE}")
         result = super().__torch_function__(func, types, args, kwargs)
@@ -54,7 +57,8 @@ class SignedTokens(Tensor):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SignedTokens":
-        return self.as_subclass(Tensor).__deepcopy__(memo).as_subclass(SignedTokens)
+        # The memo goes by id, and this keeps the plain view alive so that no other gets its id.
+        return copy.deepcopy(self.as_subclass(Tensor), memo).as_subclass(SignedTokens)
 
 
 torch.serialization.add_safe_globals([SignedTokens])
@@ -115,6 +119,25 @@ class _Similarities:
         (q, q_sign), (d, d_sign) = split_signs(self.q), split_signs(self.d)
         options: Any = {"q_sign": q_sign, "d_sign": d_sign, "pairwise": self.pairwise}
         return _Maxima(ops.token_scores(q, d, None, self.d_mask, **options))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A SignedTokens tensor {_ADVICE}")
+
+
+class _FlatSimilarities(_Similarities):
+    """The same for all tokens in one matrix, which the host then views as `[Nq, Lq, Nd, Ld]`."""
+
+    def view(self, queries: int, q_length: int, documents: int, d_length: int) -> Self:
+        self.q = self.q.unflatten(0, (queries, q_length))
+        self.d = self.d.unflatten(0, (documents, d_length))
+        if self.d_mask is not None:
+            self.d_mask = self.d_mask.view(documents, d_length)
+        return self
+
+    def max(self, dim: int) -> _Maxima:
+        if self.q.ndim != 3:
+            raise ValueError(f"A SignedTokens tensor {_ADVICE}")
+        return _Maxima(super().max(dim).values.transpose(1, 2))
 
 
 def carries_signs(embeddings: Any) -> bool:
