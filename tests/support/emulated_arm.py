@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import subprocess
+import tempfile
 from functools import cache
 from unittest import mock
 
@@ -33,7 +34,8 @@ class RemoteKernels:
             CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
             **cross,
         )
-        file = os.memfd_create("arena")
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115, since it lasts as long as the tests
+        file = self.file.fileno()
         os.ftruncate(file, ARENA_BYTES)
         self.arena, self.tensors, self.tables = np.frombuffer(mmap.mmap(file, 0), np.uint8), [], []
         command = ["qemu-aarch64", folder / "serve", name, str(file), str(ARENA_BYTES)]

@@ -76,7 +76,8 @@ def table_kernel(
     factors = lengths * scale / TOP_LEVEL
     if weight is not None:
         factors *= tl.load(weight + token, counts, 0.0)
-    tl.store(weights + panel * LANES + lanes, factors, program % blocks == 0)
+    if program % blocks == 0:
+        tl.store(weights + panel * LANES + lanes, factors)
 
 
 @triton.jit
