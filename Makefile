@@ -6,11 +6,9 @@ PIP := -m pip install --quiet
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses=8 $(PYTEST_FLAGS)
 NATIVE := setup.py CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-# From the oldest supported torch's to the newest.
-TRITON_VERSIONS := 3.6.0 3.8.0 3.9.0
 # The tests that run on every backend, and those without their slowest parts.
-QUICK_SUITE := $(patsubst %,tests/test_%.py,known_faults errors stored_forms xtr)
-SUITE := $(QUICK_SUITE) $(patsubst %,tests/test_%.py,accuracy layouts search memory torch gpu)
+SUITE := $(patsubst %,tests/test_%.py,known_faults errors stored_forms xtr accuracy layouts search \
+	memory torch gpu)
 SMALL := -k "not test_large and not two_to_the_31 and not 65535"
 SMALL_SUITE := $(SUITE) tests/test_cpu_codecs.py tests/test_shortlist.py $(SMALL)
 
@@ -20,25 +18,24 @@ SMALL_SUITE := $(SUITE) tests/test_cpu_codecs.py tests/test_shortlist.py $(SMALL
 demo: .venv/built
 	$(BIN)/python bench/demo.py
 
-test: test-suite test-triton test-compiled test-sanitizers
+test: test-suite test-triton
 
 test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"
 
-# Each version compiles the kernels. The interpreter is slow, so the versions share its tests out.
+# The oldest supported Triton and the newest. Both compile the kernels. The interpreter is slow, so
+# they share its tests out.
 with_triton = PYTHONPATH=$(CURDIR)/.venv/triton-$(1) $(PYTEST)
 COMPILER_TESTS := $(patsubst %,tests/test_triton_%.py,compiles launches)
-KERNEL_TESTS := $(patsubst %,tests/test_triton_%.py,forward backward search)
-OTHER_TESTS := $(filter-out $(SUITE) $(COMPILER_TESTS) $(KERNEL_TESTS),$(wildcard tests/test_*.py))
-test-triton: .venv/built .venv/extras $(TRITON_VERSIONS:%=.venv/triton-%)
+test-triton: .venv/built .venv/extras .venv/triton-3.6.0 .venv/triton-3.9.0
 	$(call with_triton,3.6.0) -k triton $(SUITE) $(COMPILER_TESTS)
-	$(call with_triton,3.8.0) -k triton $(KERNEL_TESTS) $(COMPILER_TESTS)
-	$(call with_triton,3.9.0) -k triton $(QUICK_SUITE) $(COMPILER_TESTS) $(OTHER_TESTS)
+	$(call with_triton,3.9.0) -k triton $(filter-out $(SUITE),$(wildcard tests/test_*.py))
 
-# Runs the kernels as compiled for sm_90, on the CPU. ttsem reads the IR of Triton 3.8 only.
+# Triton 3.8 compiles the kernels, and ttsem, which reads only its IR, runs those for sm_90 on the CPU.
 COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled real_input triton_backward) \
 	$(patsubst %,tests/test_accuracy.py::test_%,pairings dtypes_with_cosines documents_past_one_tile)
 test-compiled: .venv/built .venv/extras .venv/triton-3.8.0 .venv/ttsem-0.1.0
+	$(call with_triton,3.8.0) $(COMPILER_TESTS)
 	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0:$(CURDIR)/.venv/ttsem-0.1.0 \
 		$(PYTEST) --backends=compiled $(COMPILED_TESTS)
 
@@ -66,7 +63,8 @@ test-windows: .venv/extras .venv/ziglang
 	tests/systems/wine.sh $(BIN)/python $(WINDOWS_TESTS) -k "not reference and not cuda and not triton"
 
 test-full:
-	$(MAKE) test test-arm test-clang test-cross test-windows test-hosts test-packaging PYTEST_FLAGS=--full
+	$(MAKE) test test-compiled test-sanitizers test-arm test-clang test-cross test-windows test-hosts \
+		test-packaging PYTEST_FLAGS=--full
 
 # PyLate pins torch 2.11 and sentence-transformers 5.3, so this is also the oldest torch's run.
 test-hosts: .venv-hosts/built

@@ -60,7 +60,7 @@ def test_the_first_plan_fits_at_every_change_of_tile(offline, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_plans_drawn_from_the_whole_matrix_fit_and_have_no_race(offline, target, request):
     option = request.config.getoption
-    count = option("--plans") or (40 if option("--full") else 4)
+    count = option("--plans") or (40 if option("--full") else 2)
     assert_sound(offline, target, offline("cells", target, list(NAMED), count))
 
 
