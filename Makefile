@@ -23,19 +23,18 @@ test: test-suite test-triton
 test-suite: .venv/built .venv/extras
 	$(PYTEST) -k "not triton"
 
-# The oldest supported Triton and the newest. Both compile the kernels. The interpreter is slow, so
-# they share its tests out.
+# The oldest supported Triton and the newest. They are slow, so they share the tests out.
 with_triton = PYTHONPATH=$(CURDIR)/.venv/triton-$(1) $(PYTEST)
-COMPILER_TESTS := $(patsubst %,tests/test_triton_%.py,compiles launches)
 test-triton: .venv/built .venv/extras .venv/triton-3.6.0 .venv/triton-3.9.0
-	$(call with_triton,3.6.0) -k triton $(SUITE) $(COMPILER_TESTS)
+	$(call with_triton,3.6.0) -k triton $(SUITE) tests/test_triton_launches.py
 	$(call with_triton,3.9.0) -k triton $(filter-out $(SUITE),$(wildcard tests/test_*.py))
 
-# Triton 3.8 compiles the kernels, and ttsem, which reads only its IR, runs those for sm_90 on the CPU.
+# The older Tritons compile the kernels. ttsem, which reads only 3.8's IR, runs those for sm_90 on the CPU.
 COMPILED_TESTS ?= $(patsubst %,tests/test_%.py,compiled real_input triton_backward) \
 	$(patsubst %,tests/test_accuracy.py::test_%,pairings dtypes_with_cosines documents_past_one_tile)
-test-compiled: .venv/built .venv/extras .venv/triton-3.8.0 .venv/ttsem-0.1.0
-	$(call with_triton,3.8.0) $(COMPILER_TESTS)
+test-compiled: .venv/built .venv/extras .venv/triton-3.6.0 .venv/triton-3.8.0 .venv/ttsem-0.1.0
+	$(call with_triton,3.6.0) tests/test_triton_compiles.py
+	$(call with_triton,3.8.0) tests/test_triton_compiles.py tests/test_triton_launches.py
 	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0:$(CURDIR)/.venv/ttsem-0.1.0 \
 		$(PYTEST) --backends=compiled $(COMPILED_TESTS)
 

@@ -70,6 +70,12 @@ def backend(request):
 
 
 @pytest.fixture
+def full(request):
+    if not request.config.getoption("--full"):
+        pytest.skip("make test-full runs it")
+
+
+@pytest.fixture
 def two_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(2)

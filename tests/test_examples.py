@@ -102,7 +102,14 @@ def test_each_training_query_has_one_relevant_document_in_its_group():
             assert query.holds_for(likes) == (other is pair)
 
 
-def test_negation(run):
+def test_negation_starts_with_signs_that_rule_nothing_out(run):
+    steps = ("--steps", 2, "--plain-steps", 2)
+    rows = rows_of(run("examples/negation.py", "--seeds", 0, *steps, "--documents", 100))
+    assert rows["Signed MaxSim, seed 0"] == pytest.approx(rows["MaxSim, seed 0"], abs=0.05)
+    assert 0 < max(rows["MaxSim, seed 0"]) < 0.7
+
+
+def test_negation(run, full):
     """Signed MaxSim learns to rule things out in a few steps. An encoder does not start so."""
     steps = ("--steps", 160, "--plain-steps", 10, "--head-first", 0.4)
     rows = rows_of(run("examples/negation.py", "--seeds", 0, *steps, "--documents", 200))

@@ -23,12 +23,6 @@ def offline():
         yield lambda name, *arguments: call(f"support.triton_offline:{name}", *arguments)
 
 
-@pytest.fixture
-def full(request):
-    if not request.config.getoption("--full"):
-        pytest.skip("make test-full runs it")
-
-
 def assert_sound(offline, target, cells):
     faults = offline("faults", target, cells)
     assert cells and not faults, "\n".join(f"{cell}: {fault}" for cell, fault in faults.items())
