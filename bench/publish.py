@@ -12,6 +12,7 @@ MARK = "<!-- bench/publish.py writes everything below this line -->\n"
 SECTIONS = {
     "gpu": "GPU",
     "gpu-corpus": "Top-10 search on the GPU",
+    "approximate-gpu": "Approximate search on the GPU",
     "cpu": "CPU",
     "cpu-avx2": "CPU, with lateops and torch both held to AVX2",
     "cpu-random": "CPU, the worst of the random shapes",
