@@ -93,7 +93,13 @@ def test_training_on_a_few_candidates_copies_only_those(in_fresh_process):
 
 def xtr_peak():
     q, d = (torch.randn(*shape, 128, requires_grad=True) for shape in ((32, 32), (64, 180)))
-    return warmed_peak(lambda: torch.autograd.grad(lateops.xtr_maxsim(q, d).sum(), (q, d)))
+
+    def step():
+        loss = lateops.xtr_maxsim(q, d).sum()
+        ctypes.CDLL(None).malloc_trim(0)  # glibc keeps a varying share of what that pass has freed
+        torch.autograd.grad(loss, (q, d))
+
+    return warmed_peak(step)
 
 
 def test_xtr_never_holds_the_similarities(in_fresh_process):
