@@ -28,7 +28,7 @@ fi
 cross_build build/tests/wine _cpu x86_64-windows-gnu Windows AMD64 -DPYTHON_MODULE_EXTENSION=.pyd \
   -DPython_INCLUDE_DIR="$windows/include" -DPython_LIBRARY="$windows/libs/python314.lib"
 rm -rf "$packages/lateops"
-cp -r python/lateops "$packages"
+cp -r python/lateops tests/systems/sitecustomize.py "$packages"
 cp build/tests/wine/_cpu.pyd "$packages/lateops"
 
 # Python under Wine can only write to a pipe.
