@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -18,7 +20,13 @@ MB = 1 << 20
 @pytest.fixture(scope="module")
 def in_fresh_process():
     with fresh_process(OMP_NUM_THREADS="2", MALLOC_MMAP_THRESHOLD_="65536") as call:
-        yield lambda function, *arguments: call(f"test_memory:{function.__name__}", *arguments)
+        yield lambda function, *arguments: call("test_memory:forked", function.__name__, *arguments)
+
+
+def forked(name, *arguments):
+    """Holes that earlier tests left in the heap would take large blocks, and keep them resident."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(globals()[name], *arguments).result()
 
 
 def warmed_peak(call):
